@@ -1,0 +1,204 @@
+"""Turns what users pass into arrays of agreeing shapes, and says what is wrong if that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxols.core.rows import Rows
+
+MAX_ROWS = 2**31 - 1
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def as_array(name: str, value: Any, *, series_in_columns: bool = False) -> Any:
+    """A JAX or NumPy array of real numbers. Host data is not copied unless it must be converted."""
+    if type(value) is np.ndarray and value.dtype.char in "df" and value.dtype.isnative:
+        return value
+    if isinstance(value, jax.Array):
+        array = value
+    else:
+        array = _on_host(name, value)
+        array = array.T if series_in_columns and hasattr(value, "columns") else array
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} has dtype {array.dtype}, but must hold real numbers. Encode text as columns of 0 and 1.")
+    return array
+
+
+def _on_host(name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple) and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    if _is_pandas(value):
+        dtypes = list(value.dtypes) if value.ndim == 2 else [value.dtype]
+        if all(dtype.kind in "fiub" for dtype in dtypes) and not all(dtype == dtypes[0] for dtype in dtypes[1:]):
+            value = value.to_numpy(np.result_type(*map(_pandas_float, dtypes)), na_value=np.nan)
+        elif dtypes and dtypes[0].kind in "fiub" and value.isna().any(axis=None):
+            value = value.to_numpy(_pandas_float(dtypes[0]), na_value=np.nan)
+        elif dtypes and dtypes[0].kind in "fiubM" and not isinstance(dtypes[0], np.dtype):
+            value = value.to_numpy(getattr(dtypes[0], "numpy_dtype", dtypes[0].base))
+    try:
+        array = value if np.ma.is_masked(value) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not rectangular. Pad series of different lengths with NaN.") from error
+    if array.dtype.kind in "Mm":
+        since = array - np.datetime64(0, "D") if array.dtype.kind == "M" else array
+        return since / np.timedelta64(1, "D")
+    if array.dtype == object and not any(isinstance(item, str | bytes) for item in array.flat):
+        with contextlib.suppress(TypeError, ValueError):
+            return array.astype(np.float64)
+    if array.dtype == np.longdouble or not array.dtype.isnative:
+        return array.astype(np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("="))
+    return array
+
+
+def _is_pandas(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series | pandas.Index)
+
+
+def _pandas_float(dtype: Any) -> np.dtype:
+    return _FLOAT32 if dtype.kind == "f" and dtype.itemsize < 8 else _FLOAT64
+
+
+def check_labels(**values: Any) -> None:
+    """Rows are paired by position, so pandas objects must label them alike."""
+    labelled = [(name, value) for name, value in values.items() if _is_pandas(value) and hasattr(value, "iloc")]
+    for name, value in labelled[1:]:
+        first_name, first = labelled[0]
+        if not value.index.equals(first.index):
+            raise ValueError(
+                f"The indexes of {first_name} and {name} differ. Align them first, as in {name}.loc[{first_name}.index], "
+                "or pass .to_numpy() to pair the rows by position."
+            )
+    frames = [(name, value.columns) for name, value in labelled if value.ndim == 2 and name != "X"]
+    for name, columns in frames[1:]:
+        if set(columns) == set(frames[0][1]) and not columns.equals(frames[0][1]):
+            raise ValueError(f"{frames[0][0]} and {name} have the same columns in another order. Put them in one order.")
+
+
+def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
+    """Check the arguments of a fit. With line, X is x of shape (..., n)."""
+    x_name = "x" if line else "X"
+    if type(y) is not np.ndarray or type(weights) is not np.ndarray and weights is not None:
+        check_labels(**{x_name: X}, y=y, weights=weights)
+    X, y = as_array(x_name, X, series_in_columns=line), as_array("y", y, series_in_columns=True)
+    if X.ndim == 0 or y.ndim == 0:
+        name, shape = (x_name, "(..., n)" if line else "(..., n, p)") if X.ndim == 0 else ("y", "(..., n)")
+        raise ValueError(f"{name} is a single number, but must have the shape {shape}.")
+    given = X.shape
+    X = X[..., None] if line or X.ndim == 1 else X
+    n = X.shape[-2]
+    if y.shape[-1] != n:
+        raise ValueError(
+            f"{x_name} of shape {given} has {n} rows, but y of shape {y.shape} has {y.shape[-1]}. {_advice(given, n, y.shape, line)}"
+        )
+    if n > MAX_ROWS:
+        raise ValueError(f"{x_name} has {n} rows in each fit, and the limit is {MAX_ROWS}.")
+    if weights is not None:
+        weights = per_row("weights", weights, n)
+    elif X.ndim == y.ndim + 1 and X.shape[:-2] == y.shape[:-1]:
+        return Rows(X, y, None)
+    return Rows(*aligned({x_name: (X, 2), "y": (y, 1), "weights": (weights, 1)}))
+
+
+def per_row(name: str, value: Any, n: int) -> Any:
+    """An array with an entry for each row."""
+    array = as_array(name, value, series_in_columns=True)
+    if array.ndim == 0:
+        return (jnp if isinstance(array, jax.Array) else np).broadcast_to(array, (n,))
+    if array.shape[-1] != n:
+        raise ValueError(f"{name} has the shape {array.shape}, but there are {n} rows. Pass {name} as (..., {n}).")
+    return array
+
+
+def aligned(arrays: dict[str, tuple[Any, int]]) -> list[Any]:
+    """Give the arrays equally many batch axes. Each comes with the number of its own, trailing axes."""
+    batches = {name: a.shape[: a.ndim - own] for name, (a, own) in arrays.items() if a is not None}
+    try:
+        ndim = len(np.broadcast_shapes(*batches.values()))
+    except ValueError:
+        listed = ", ".join(f"{name} has {shape}" for name, shape in batches.items())
+        raise ValueError(f"The batch axes do not broadcast: {listed}. Each must be equal, or 1.") from None
+    return [None if a is None else a.reshape((1,) * (ndim + own - a.ndim) + a.shape) for a, own in arrays.values()]
+
+
+def _advice(x_shape: tuple[int, ...], n: int, y_shape: tuple[int, ...], line: bool) -> str:
+    if x_shape == y_shape and not line:
+        return "For one predictor in each fit, call fit_line(x, y), or fit(x[..., None], y)."
+    call = "fit_line(x, {})" if line else "fit(X, {})"
+    if len(y_shape) > 1 and y_shape[-2:] == (n, 1):
+        return f"y has no column axis: call {call.format('y[..., 0]')}."
+    if len(y_shape) > 1 and y_shape[-2] == n:
+        return f"The rows of y go last: call {call.format('y.T' if len(y_shape) == 2 else 'y.mT')}."
+    return "Pass x and y as (..., n)." if line else "Pass X as (..., n, p) and y as (..., n)."
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def on_host(*arrays: Any) -> bool:
+    return all(a is None or isinstance(a, np.ndarray | np.generic) for a in arrays)
+
+
+def working_type(*arrays: Any) -> np.dtype:
+    """The float type to compute in: the widest among the arrays, where integers count as the widest there is."""
+    arrays = tuple(a for a in arrays if a is not None and not getattr(a, "weak_type", False)) or arrays[:1]
+    if jax.config.jax_enable_x64 or on_host(*arrays):
+        return _promoted(True, *(a.dtype for a in arrays))
+    if is_traced(arrays):
+        return _FLOAT32
+    return max((_promoted(on_host(a), a.dtype) for a in arrays), key=lambda dtype: dtype.itemsize)
+
+
+@functools.cache
+def _promoted(has_float64: bool, *dtypes: np.dtype) -> np.dtype:
+    is_wide = (dtype == np.float64 if jnp.issubdtype(dtype, jnp.floating) else has_float64 for dtype in dtypes)
+    return _FLOAT64 if any(is_wide) else _FLOAT32
+
+
+def to_device(name: str, array: Any) -> Any:
+    """A host array that is used beside JAX arrays, in the form that JAX takes."""
+    if not isinstance(array, np.ndarray):
+        return array
+    if np.ma.isMaskedArray(array):
+        array = array.astype(working_type(array)).filled(np.nan)
+    narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
+    if array.dtype.kind in "iu" and narrowed != array.dtype and (array.astype(narrowed) != array).any():
+        raise ValueError(
+            f"{name} holds integers beyond 32 bits, which JAX would cut short inside a transformation. "
+            "Subtract an offset first, or switch on jax_enable_x64."
+        )
+    return jnp.asarray(array)
+
+
+class Scope:
+    """Where concrete arrays are computed at once, even during a trace, and float64 stays float64.
+
+    It changes no global setting, and each thread must enter its own.
+    """
+
+    def __init__(self, dtype: np.dtype, *, traced: bool = False) -> None:
+        self._contexts = [] if traced else [jax.core.eval_context()]
+        if dtype == _FLOAT64 and not traced:
+            self._contexts.append(jax.enable_x64(True))
+
+    def __enter__(self) -> None:
+        for context in self._contexts:
+            context.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for context in self._contexts[::-1]:
+            context.__exit__(*error)

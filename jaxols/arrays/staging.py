@@ -1,0 +1,137 @@
+"""Takes host arrays through a device in chunks of one shape, so that memory and compilation stay bounded.
+
+JAX reads a host array in place only if it starts on a 64-byte boundary, which NumPy's seldom do, and its own copy of a
+large one is slow. So threads copy chunks into small aligned buffers, which they use again.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxols.arrays.inputs import Scope, is_traced, on_host, to_device, working_type
+
+_MAX_THREADS = 8
+
+
+def platform() -> str:
+    """Where host arrays are computed: on JAX's default device."""
+    device = jax.config.jax_default_device
+    return jax.default_backend() if device is None else device if isinstance(device, str) else device.platform
+
+
+def chunk_elements() -> int:
+    return 2**20 if platform() == "cpu" else 2**23
+
+
+def chunk_size(fits: int, elements_per_fit: int) -> int:
+    """A power of two, so that batches of many sizes share what is compiled."""
+    most = max(chunk_elements() // max(elements_per_fit, 1), 1)
+    return min(1 << (most.bit_length() - 1), 1 << (fits - 1).bit_length())
+
+
+class Stager:
+    """Each thread's aligned buffers."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+
+    def stage(self, slot: int, part: np.ndarray, length: int) -> np.ndarray:
+        """A copy of part, padded to this length with its last item. Masked entries become NaN."""
+        masked = np.ma.isMaskedArray(part)
+        shape, dtype = (length, *part.shape[1:]), working_type(part) if masked else part.dtype
+        buffers = self._local.__dict__
+        if (key := (slot, shape)) not in buffers:
+            raw = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+            buffers[key] = np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+        buffer = buffers[key]
+        buffer[: len(part)] = part
+        if masked:
+            buffer[: len(part)][np.ma.getmaskarray(part)] = np.nan
+        buffer[len(part) :] = buffer[len(part) - 1]
+        return buffer
+
+
+def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> list:
+    """Map work over items. The first runs alone, so that it is compiled once."""
+    device, x64 = jax.config.jax_default_device, jax.config.jax_enable_x64
+
+    def run(item: Any) -> Any:
+        with jax.default_device(device), jax.enable_x64(x64), Scope(dtype):
+            return work(item)
+
+    results = [run(item) for item in items[: 1 if len(items) > 2 else 2]]
+    if len(items) > 2:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        with ThreadPoolExecutor(min(cores + 1, _MAX_THREADS)) as pool:
+            results += pool.map(run, items[1:])
+    return results
+
+
+def take(a: np.ndarray, batch: tuple[int, ...], fits: slice | np.ndarray) -> np.ndarray:
+    """The fits at these flat positions of the batch, which a's leading axes broadcast to."""
+    own = a.shape[: len(batch)]
+    if math.prod(own) == 1 or (own == batch and (len(batch) == 1 or a.flags.c_contiguous)):
+        flat = a.reshape(math.prod(own), *a.shape[len(batch) :])
+        return flat if len(flat) == 1 else flat[fits]
+    index = np.unravel_index(np.arange(fits.start, fits.stop) if isinstance(fits, slice) else fits, batch)
+    return a[tuple(np.minimum(i, size - 1) for i, size in zip(index, own, strict=True))]
+
+
+def over_chunks(
+    function: Callable[[Any], Any],
+    operands: Any,
+    batch: tuple[int, ...],
+    size: int,
+    dtype: np.dtype,
+    chosen: np.ndarray | None = None,
+) -> Any:
+    """Apply function to chunks of a pytree of host arrays, and gather its results along one flat batch axis.
+
+    Each array's leading axes broadcast to batch. function sees one batch axis, of length size, or 1 if shared.
+    chosen limits the work to the fits at those flat positions.
+    """
+    leaves, structure = jax.tree.flatten(operands)
+    count = math.prod(batch) if chosen is None else len(chosen)
+    stager, outputs, layout = Stager(), [], []  # type: tuple[Stager, list[np.ndarray], list[Any]]
+    shared = {
+        i: stager.stage(-1 - i, take(a, batch, slice(0, 1)), 1)
+        for i, a in enumerate(leaves)
+        if math.prod(a.shape[: len(batch)]) == 1
+    }
+
+    def work(start: int) -> None:
+        span = slice(start, min(start + size, count))
+        fits = span if chosen is None else chosen[span]
+        staged = [shared[i] if i in shared else stager.stage(i, take(a, batch, fits), size) for i, a in enumerate(leaves)]
+        results, result_structure = jax.tree.flatten(function(structure.unflatten(staged)))
+        if not layout:
+            layout.append(result_structure)
+            outputs.extend(np.empty((count, *result.shape[1:]), result.dtype) for result in results)
+        for output, result in zip(outputs, results, strict=True):
+            output[span] = np.asarray(result)[: span.stop - start]
+
+    in_threads(work, range(0, count, size), dtype)
+    return layout[0].unflatten(outputs)
+
+
+def evaluate(function: Callable[[Any], Any], operands: Any, ndim: int, dtype: np.dtype, spread: int = 1) -> Any:
+    """Apply a jitted function that broadcasts over ndim leading axes: NumPy in, NumPy out; JAX in, JAX out.
+
+    spread is about how many times its operands' size the function needs in memory.
+    """
+    leaves = jax.tree.leaves(operands)
+    batch = np.broadcast_shapes(*(a.shape[:ndim] for a in leaves))
+    host, fits = on_host(*leaves), math.prod(batch)
+    if not host or fits == 0:
+        with Scope(dtype, traced=is_traced(leaves)):
+            result = function(jax.tree.map(lambda a: to_device("An input", a), operands))
+            return jax.tree.map(np.asarray, result) if host else result
+    size = chunk_size(fits, spread * sum(math.prod(a.shape[ndim:]) for a in leaves))
+    results = over_chunks(function, jax.tree.map(np.asanyarray, operands), batch, size, dtype)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:])[()], results)

@@ -1,0 +1,1 @@
+"""Pure JAX: rows -> moments -> Cholesky -> Solution, with refinement and the derivative rule."""

@@ -1,0 +1,142 @@
+"""Some fits of a batch on a device, and how a pass over their rows is cut into blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Int
+
+from jaxols.core.entries import Entries
+from jaxols.core.pair import Pair, widened
+from jaxols.core.panels import NARROW, Block, panel_totals
+from jaxols.core.rows import KERNEL_THREADS, Pass, Plan, Rows, merge, on_summaries
+
+
+class Chunk(NamedTuple):
+    """Some fits of a batch on a device: a Source."""
+
+    rows: Rows
+    fits: Int[Array, "*size"]  # their flat positions, or the first of consecutive ones
+    size: int
+
+    @classmethod
+    def whole(cls, rows: Rows) -> Chunk:
+        return cls(rows, jnp.int32(0), rows.shape[0])
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size, *self.rows.shape[1:]
+
+    @property
+    def shares_design(self) -> bool:
+        return self.rows.shares_design
+
+    def sample(self, positions: Sequence[int]) -> list[Rows]:
+        return [jax.tree.map(lambda a, i=i: self._take(a, i, 1)[:, 0], self.rows) for i in positions]
+
+    def fold(self, reading: Pass, plan: Plan, *constants: Any, start: int = 0) -> Any:
+        fits, n, p = self.shape
+        n -= start
+        slabs = math.ceil(n / max(2 * plan.chunk_elements // (fits * (p + 1)), reading.block_rows))
+        by_kernel = plan.kernels and reading.by_row and reading.narrow
+        slabs = 1 if reading.in_place or by_kernel else slabs
+        blocks = block_count(n // slabs, reading.block_rows)
+        length = n // (slabs * blocks)
+
+        def slab(i: Any) -> Any:
+            first = start + i * blocks * length
+            if by_kernel:
+                rows = jax.tree.map(lambda a: self._take(a, first, blocks * length), self.rows)
+                rows = jax.tree.map(lambda a: a.reshape(len(a) * blocks, length, *a.shape[2:]), rows)
+                if rows.X.shape[0] == fits * blocks and suits_kernel(rows, plan):
+                    return _merge_blocks(_kernel_totals(rows, blocks, reading, plan, constants))
+            block = self._block(first, blocks, length, reading.narrow, plan)
+            summary = reading.summarise(block, plan, *constants)
+            return _merge_blocks(list(map(widened, panel_totals(summary))) if reading.by_row else summary)
+
+        if slabs == 1:
+            total = slab(0)
+        else:
+            traced_once = jax.jit(slab)
+            nothing = on_summaries(_nothing, traced_once.eval_shape(0))
+            total = lax.fori_loop(0, slabs, lambda i, total: merge(total, traced_once(i)), nothing)
+        done = slabs * blocks * length
+        return total if done == n else merge(total, self.fold(reading, plan, *constants, start=start + done))
+
+    def _block(self, start: Any, blocks: int, length: int, narrow: bool, plan: Plan) -> Block:
+        X, y, weights = self.rows
+
+        def panel(a: Array, column: int | None = None) -> Array:
+            # A column that is cut out on its own is read in place. One cut from a common slice makes XLA copy that.
+            part = self._take(a, start, blocks * length, column)
+            return part.reshape(len(part), blocks, length, *([] if narrow else [math.prod(part.shape[2:])]))
+
+        columns = [panel(X, j) for j in range(X.shape[-1])] if narrow else [panel(X)]
+        return Block([*columns, panel(y)], None if weights is None else panel(weights).astype(plan.dtype))
+
+    def _take(self, a: Array, first_row: Any, n: int, column: int | None = None) -> Array:
+        """These rows of an array, along one batch axis. What all fits share stays one copy."""
+        batch = self.rows.batch_shape
+        own = a.shape[: len(batch)]
+        a = a.reshape(math.prod(own), *a.shape[len(batch) :])
+
+        def window(first_fit: Any, size: int) -> Array:
+            corner = [jnp.asarray(i, jnp.int32) for i in (first_fit, first_row, column or 0)[: a.ndim]]
+            sizes = (size, n, *(a.shape[2:] if column is None else [1]))
+            return lax.dynamic_slice(a, corner, sizes, allow_negative_indices=False)
+
+        if len(a) == 1:
+            return window(0, 1)
+        if own == batch and self.fits.ndim == 0:
+            return window(self.fits, self.size)
+        index = self.fits + jnp.arange(self.size, dtype=jnp.int32) if self.fits.ndim == 0 else self.fits
+        if own != batch:
+            index = jnp.ravel_multi_index(jnp.unravel_index(index, batch), own, mode="clip")
+        return jax.vmap(lambda i: window(i, 1)[0])(index)
+
+
+def block_count(n: int, block_rows: int) -> int:
+    """Into how many blocks to cut n rows: if possible, a number that leaves none over."""
+    least = math.ceil(n / block_rows)
+    return next((blocks for blocks in range(least, min(3 * least, least + 500)) if n % blocks == 0), least)
+
+
+def suits_kernel(rows: Rows, plan: Plan) -> bool:
+    """Whether a GPU kernel can read these rows as they lie, with a thread for each fit."""
+    fits, n, p = rows.shape
+    is_plain = all(a.dtype == plan.dtype and math.prod(a.shape[: rows.y.ndim - 1]) == fits for a in rows if a is not None)
+    return plan.kernels and is_plain and 1 <= p <= NARROW and n >= 8 and KERNEL_THREADS <= fits < 2**31 // (p + 2) ** 2
+
+
+def _kernel_totals(rows: Rows, blocks: int, reading: Pass, plan: Plan, constants: Any) -> list[Pair]:
+    """A kernel's totals, (fits, blocks) each, of rows in which each block stands as a fit of its own."""
+    from jaxols.core import kernels  # Pallas is slow to import
+
+    def totals(source: Any, constants: Any) -> Entries:
+        return Entries.of(total.hi for total in source.fold(reading, plan, *constants))
+
+    threads = rows.shape[0]
+    spread = jax.tree.map(lambda a: jnp.repeat(jnp.broadcast_to(a, (*a.shape[:-1], threads // blocks)), blocks, -1), constants)
+    model = Chunk.whole(rows)._block(0, 1, 1, True, plan)
+    count = len(jax.eval_shape(lambda: reading.summarise(model, plan, *spread)))
+    result = kernels.per_fit(totals, rows, spread, jax.ShapeDtypeStruct((threads, count), plan.dtype))
+    return [widened(total.reshape(-1, blocks)) for total in result.T]
+
+
+def _merge_blocks(summary: Any) -> Any:
+    def merge(a: Pair | Array) -> Pair | Array:
+        if not isinstance(a, Pair):
+            return a.max(-1)
+        return a[..., 0] if a.hi.shape[-1] == 1 else a.sum(-1)
+
+    return on_summaries(merge, summary)
+
+
+def _nothing(model: Any) -> Pair | Array:
+    return jax.tree.map(lambda a: jnp.full(a.shape, 0 if isinstance(model, Pair) else -np.inf, a.dtype), model)

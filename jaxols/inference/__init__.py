@@ -1,0 +1,1 @@
+"""What follows from a solution: distributions, covariances and tests."""

@@ -1,0 +1,98 @@
+"""Statistics that follow from a Solution. Those that take xp run in NumPy or in JAX.
+
+Each guards the input of a step that could fail, so that an undefined value never spoils a gradient.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxols.core.design import moved
+from jaxols.core.panels import einsum
+from jaxols.core.solution import Solution, full_root, has_estimates
+from jaxols.inference.distributions import t_critical, t_two_sided
+
+
+def rss(solution: Solution, xp: Any) -> Array:
+    return xp.where(has_estimates(solution.status), solution.residual_norm**2, math.nan)
+
+
+def sigma(solution: Solution, xp: Any) -> Array:
+    df = _df_resid(solution)
+    return xp.where(df > 0, solution.residual_norm / xp.sqrt(xp.where(df > 0, df, 1)), math.nan)
+
+
+def adj_r2(solution: Solution, xp: Any) -> Array:
+    df, df_total = _df_resid(solution), _float(solution, solution.nobs - solution.centred)
+    return xp.where(df > 0, 1 - df_total / xp.where(df > 0, df, 1) * (1 - solution.r2), math.nan)
+
+
+def fstat(solution: Solution, xp: Any) -> Array:
+    df, df_model = _df_resid(solution), _float(solution, solution.rank - solution.centred)
+    defined = (df > 0) & (df_model > 0) & (solution.total_norm > 0)
+    exact = solution.residual_norm == 0
+    explained = (solution.total_norm / xp.where(exact, 1, solution.residual_norm)) ** 2 - 1
+    value = xp.where(exact, math.inf, xp.maximum(explained, 0) * df / xp.where(defined, df_model, 1))
+    return xp.where(defined, value, math.nan)
+
+
+def loglik(solution: Solution, xp: Any) -> Array:
+    n, exact = _float(solution, xp.maximum(solution.nobs, 1)), solution.residual_norm == 0
+    value = -n * (xp.log(xp.where(exact, 1, solution.residual_norm)) + (xp.log(2 * math.pi / n) + 1) / 2)
+    value = value if solution.log_weight is None else value + solution.log_weight / 2
+    return xp.where(has_estimates(solution.status), xp.where(exact, math.inf, value), math.nan)
+
+
+def aic(solution: Solution, xp: Any) -> Array:
+    return 2 * (_float(solution, solution.rank) - loglik(solution, xp))
+
+
+def bic(solution: Solution, xp: Any) -> Array:
+    return xp.log(_float(solution, xp.maximum(solution.nobs, 1))) * _float(solution, solution.rank) - 2 * loglik(solution, xp)
+
+
+def tvalue(solution: Solution, xp: Any) -> Array:
+    return ratio(solution.coef, solution.stderr, xp)
+
+
+def ratio(estimate: Array, error: Array, xp: Any = jnp) -> Array:
+    """estimate / error, with a zero gradient wherever that is not finite."""
+    if xp is not jnp:
+        return estimate / error
+    fine = jnp.isfinite(estimate) & (error > 0)
+    return jnp.where(fine, jnp.where(fine, estimate, 0) / jnp.where(fine, error, 1), jax.lax.stop_gradient(estimate / error))
+
+
+@jax.jit
+def pvalue(operands: tuple[Array, Array, Array]) -> Array:
+    estimate, error, df = operands
+    return t_two_sided(ratio(estimate, error), df[..., None].astype(estimate.dtype))
+
+
+@jax.jit
+def interval(operands: tuple[Array, Array, Array, Array]) -> Array:
+    estimate, error, df, alpha = operands
+    defined = ~jnp.isnan(error) & (df[..., None] > 0)
+    critical = t_critical(alpha, jnp.where(df > 0, df, 1).astype(estimate.dtype))
+    half = critical[..., None] * jnp.where(defined, error, 0)
+    return jnp.where(defined[..., None], jnp.stack([estimate - half, estimate + half], -1), math.nan)
+
+
+@jax.jit
+def covariance(solution: Solution) -> Array:
+    defined = ~jnp.isnan(solution.stderr)
+    root = moved(jnp.where(solution.kept[..., None, :], full_root(solution), 0), -solution.origin[..., :-1])
+    root = root * jnp.nan_to_num(sigma(solution, jnp))[..., None, None]
+    return jnp.where(defined[..., None] & defined[..., None, :], einsum("...ij,...kj->...ik", root, root), math.nan)
+
+
+def _df_resid(solution: Solution) -> Array:
+    """0 for a fit without estimates."""
+    return _float(solution, (solution.nobs - solution.rank) * has_estimates(solution.status))
+
+
+def _float(solution: Solution, count: Array) -> Array:
+    return count.astype(solution.coef.dtype)

@@ -1,0 +1,79 @@
+"""Student's t distribution, accurate in the far tails and for any degrees of freedom.
+
+JAX's incomplete beta function loses digits at large degrees of freedom, and its loop is slow. These are closed
+formulas without branches, so they vectorise and have derivatives in both arguments.
+"""
+
+import math
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import erfc, ndtri
+
+_SHIFT, _TERMS, _NEWTON_STEPS = 9, 8, 5
+
+
+def _series() -> list[float]:
+    """The Taylor coefficients of (sinh(u/2) / (u/2)) ** -1/2 in u**2, by the recurrence for a power of a series."""
+    sinh = [Fraction(1, 4**n * math.factorial(2 * n + 1)) for n in range(_TERMS)]
+    power = [Fraction(1)]
+    for n in range(1, _TERMS):
+        power.append(sum((Fraction(j, 2) - n) * sinh[j] * power[n - j] for j in range(1, n + 1)) / Fraction(n))
+    return [float(c) for c in power]
+
+
+_SERIES = _series()
+
+
+def t_two_sided(t: Array, df: Array) -> Array:
+    """P(|T| > |t|). NaN where t is NaN or df is not positive; the gradient there, and at t = 0, is 0."""
+    valid, info = (t == t) & (df > 0), jnp.finfo(t.dtype)
+    df = jnp.where(df > 0, df, 1)
+    ordinary = (abs(t) > info.eps / 16) & (abs(t) < jnp.inf)
+    s = jnp.where(ordinary, abs(t), 1) / jnp.sqrt(df)
+    huge = s > 1 / info.eps
+    u = jnp.where(huge, 2 * jnp.log(s), jnp.log1p(jnp.where(huge, 1, s) ** 2))
+    p = jnp.where(ordinary, jnp.minimum(_tail(jnp.sqrt(u), df / 2)[0], 1), jnp.where(abs(t) < 1, 1, 0))
+    return jnp.where(valid, p, jnp.nan)
+
+
+def t_critical(alpha: Array, df: Array) -> Array:
+    """The t > 0 with P(|T| > t) = alpha; NaN where df is not positive."""
+    a = jnp.where(df > 0, df, 1) / 2
+
+    def newton(_: int, w: Array) -> Array:
+        # The tail is log-concave in w, so these steps close in from one side.
+        p, slope = jax.jvp(lambda w: _tail(w, a)[0], (w,), (jnp.ones_like(w),))
+        return w - jnp.log(p / alpha) * p / slope
+
+    w = lax.fori_loop(0, _NEWTON_STEPS, newton, -ndtri(alpha / 2) / jnp.sqrt(2 * jnp.maximum(a - 0.25, a * 0.75)))
+    return jnp.where(df > 0, jnp.sqrt(2 * a * jnp.expm1(w**2)), jnp.nan)
+
+
+def _tail(w: Array, a: Array) -> tuple[Array, Array]:
+    """The incomplete beta ratio I_x(a, 1/2) at x = exp(-w**2), and 1 / B(a, 1/2).
+
+    The expansion of DiDonato and Morris (1992) for large a, reached through _SHIFT steps of the recurrence in a.
+    """
+    u, large = w**2, a + _SHIFT
+    scale = large - 0.25
+    step, x, x_to_a = 1 / scale, jnp.exp(-u), jnp.exp(-a * u)
+    # Incomplete gamma functions of rising order at scale * u, and the complete ones that normalise them.
+    incomplete, complete = erfc(jnp.sqrt(scale) * w), jnp.ones_like(a)
+    boundary = jnp.exp(-scale * u) * w * jnp.sqrt(scale / math.pi)
+    tail, whole = incomplete, complete
+    for order in range(2 * _TERMS - 2):
+        incomplete = ((order + 0.5) * incomplete + boundary) * step
+        complete, boundary = (order + 0.5) * complete * step, boundary * u
+        if order % 2:
+            tail, whole = tail + _SERIES[order // 2 + 1] * incomplete, whole + _SERIES[order // 2 + 1] * complete
+
+    # The recurrence adds x**(a+j) sqrt(1-x) / ((a+j) B(a+j, 1/2)) for each j.
+    numerator, steps = jnp.ones_like(a), jnp.zeros_like(x)
+    for j in reversed(range(_SHIFT)):
+        numerator = numerator * ((a + j + 1) / (a + j + 0.5))
+        steps = steps * x + numerator
+    inverse_beta = jnp.sqrt(scale / math.pi) / large
+    return (tail + inverse_beta * steps * x_to_a * jnp.sqrt(-jnp.expm1(-u))) / whole, inverse_beta * numerator * a / whole

@@ -1,0 +1,215 @@
+"""Fit: the result of a batch of regressions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxols.arrays import inputs, staging
+from jaxols.core.solution import Solution, Status, has_estimates
+from jaxols.inference import classical, prediction
+
+Array = Any  # a JAX array or a NumPy one
+
+
+def _stored(name: str, doc: str) -> Any:
+    return property(lambda self: _plain(getattr(self._solution, name)), doc=doc)
+
+
+def _plain(value: Array) -> Array:
+    return value[()] if isinstance(value, np.ndarray) else value
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False)
+class Fit:
+    """A batch of fitted regressions: a frozen pytree whose fields have the batch shape in front.
+
+    `fit[i]` indexes the batch. Whatever can be derived is computed when it is read.
+    """
+
+    _solution: Solution
+    _is_line: bool = field(default=False, metadata={"static": True})
+
+    coef = _stored("coef", "The coefficients, (..., k), with the intercept first. NaN where not determined.")
+    stderr = _stored("stderr", "Their standard errors, (..., k).")
+    r2 = _stored("r2", "R squared: about the mean if the columns span a constant, else about zero.")
+    nobs = _stored("nobs", "The number of rows used.")
+    rank = _stored("rank", "The number of independent columns; 0 for a fit without estimates.")
+    cond = _stored("cond", "The condition number after centring and scaling, too low by at most a factor of k.")
+    status = _stored("status", "A `Status` for each fit.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the batch."""
+        return self._solution.status.shape
+
+    @property
+    def intercept(self) -> bool:
+        """Whether the first coefficient is an intercept that jaxols added."""
+        return self._solution.coef.shape[-1] == self._solution.origin.shape[-1]
+
+    @property
+    def df_resid(self) -> Int[Array, "*batch"]:
+        """nobs - rank."""
+        return self.nobs - self.rank
+
+    @property
+    def rss(self) -> Float[Array, "*batch"]:
+        """The weighted sum of squared residuals."""
+        return self._derive(classical.rss)
+
+    @property
+    def sigma(self) -> Float[Array, "*batch"]:
+        """The residual standard deviation, sqrt(rss / df_resid)."""
+        return self._derive(classical.sigma)
+
+    @property
+    def adj_r2(self) -> Float[Array, "*batch"]:
+        """R squared, adjusted for the degrees of freedom."""
+        return self._derive(classical.adj_r2)
+
+    @property
+    def fstat(self) -> Float[Array, "*batch"]:
+        """The F statistic of the hypothesis that only a constant matters."""
+        return self._derive(classical.fstat)
+
+    @property
+    def loglik(self) -> Float[Array, "*batch"]:
+        """The Gaussian log likelihood."""
+        return self._derive(classical.loglik)
+
+    @property
+    def aic(self) -> Float[Array, "*batch"]:
+        """-2 loglik + 2 rank."""
+        return self._derive(classical.aic)
+
+    @property
+    def bic(self) -> Float[Array, "*batch"]:
+        """-2 loglik + log(nobs) rank."""
+        return self._derive(classical.bic)
+
+    @property
+    def tvalue(self) -> Float[Array, "*batch k"]:
+        """coef / stderr."""
+        return self._derive(classical.tvalue)
+
+    @property
+    def pvalue(self) -> Float[Array, "*batch k"]:
+        """Two-sided p-values from Student's t."""
+        return self._evaluate(classical.pvalue, (self.coef, self.stderr, self.df_resid))
+
+    @property
+    def cov(self) -> Float[Array, "*batch k k"]:
+        """The covariance of the coefficients."""
+        return self._evaluate(classical.covariance, self._solution)
+
+    def conf_int(self, level: float = 0.95) -> Float[Array, "*batch k 2"]:
+        """The lower and upper ends of each coefficient's confidence interval."""
+        alpha = self._alpha(level)
+        return self._evaluate(classical.interval, (self.coef, self.stderr, self.df_resid, alpha))
+
+    def predict(self, X: Any) -> Float[Array, "*batch m"]:
+        """The fitted values at the rows X, (..., m, p), or x, (..., m), after `fit_line`.
+
+        NaN where a row has one, or where collinear data cannot determine the value.
+        """
+        X = self._new_rows(X)
+        return self._on_rows(prediction.predict, X=(X, 2))
+
+    def residuals(self, X: Any, y: Any) -> Float[Array, "*batch n"]:
+        """y less the fitted values, unweighted."""
+        inputs.check_labels(X=X, y=y)
+        rows = inputs.as_rows(self._new_rows(X), y, None)
+        return self._on_rows(prediction.residuals, X=(rows.X, 2), y=(rows.y, 1))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A single fit has no batch axis.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Fit]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Fit:
+        index = index if isinstance(index, tuple) else (index,)
+        if not inputs.is_traced(index):
+            np.broadcast_to(0, self.shape)[index]  # JAX would clamp an index that is out of range
+        ndim = len(self.shape)
+        with self._scope(index):
+            return jax.tree.map(lambda a: a[(*index, *[slice(None)] * (a.ndim - ndim))], self)
+
+    def __repr__(self) -> str:
+        solution = self._solution
+        if inputs.is_traced(solution) or not isinstance(solution.status, jax.Array | np.ndarray | np.generic):
+            return f"Fit(coef={solution.coef!r})"
+        status = np.asarray(solution.status)
+        counts = ", ".join(f"{(status == s).sum():,} {s.name}" for s in Status if (status == s).any())
+        if self.shape:
+            text = f"Fit(shape={self.shape}, k={solution.coef.shape[-1]}, {counts or 'no fits'})"
+        else:
+            text = f"Fit(coef={np.array2string(np.asarray(self.coef), precision=4, threshold=8)}, nobs={self.nobs}, {counts[2:]})"
+        return text + ("\nX has a constant column of its own: pass intercept=False." if self._has_two_constants() else "")
+
+    def _has_two_constants(self) -> bool:
+        solution = jax.tree.map(np.asarray, self._solution)
+        good = has_estimates(solution.status)
+        if not self.intercept or not good.any():
+            return False
+        origin, exponent = solution.origin[good][:, :-1], solution.exponent[good]
+        is_flat = exponent[:, 1:-1] - exponent[:, :1] < np.frexp(origin)[1] - 52
+        return bool((~solution.kept[good][:, 1:] & (origin != 0) & is_flat).all(0).any())
+
+    def _scope(self, *others: Any) -> inputs.Scope:
+        return inputs.Scope(self._solution.coef.dtype, traced=inputs.is_traced(self._solution.coef, others))
+
+    def _derive(self, formula: Callable[[Solution, Any], Array]) -> Array:
+        """A cheap formula, in NumPy for a fit on the host."""
+        if inputs.on_host(self._solution.coef):
+            with np.errstate(all="ignore"):
+                return _plain(formula(self._solution, np))
+        with self._scope(self._solution):
+            return _in_jax(formula, self._solution)
+
+    def _evaluate(self, function: Callable, operands: Any) -> Array:
+        return staging.evaluate(function, operands, len(self.shape), self._solution.coef.dtype)
+
+    def _alpha(self, level: Any) -> Array:
+        """1 - level, with the batch's axes."""
+        if not inputs.is_traced(level):
+            if not isinstance(level, float | int | np.floating | jax.Array) or not 0 < level < 1:
+                raise ValueError(f"level must be a number between 0 and 1, such as 0.95, not {level!r}.")
+            level = np.float64(level)
+        return (1 - level).astype(self._solution.coef.dtype).reshape((1,) * len(self.shape))
+
+    def _new_rows(self, X: Any) -> Array:
+        p = self._solution.origin.shape[-1] - 1
+        X = inputs.as_array("X", X, series_in_columns=self._is_line)
+        has_column_axis = X.ndim > 1 and X.shape[-1] == 1 and X.shape[:-1] != self.shape
+        if X.ndim < 2 or (self._is_line and not has_column_axis):
+            X = X.reshape(*X.shape or (1,), 1)
+        if X.shape[-1] != p:
+            raise ValueError(f"X has the shape {X.shape}, but the fit has {p} columns. Pass X as (..., m, {p}).")
+        return X
+
+    def _on_rows(self, function: Callable, **arrays: tuple[Array, int]) -> Array:
+        """Evaluate function((solution, *arrays)), with the fit's batch and the arrays' broadcast together."""
+        status, *aligned = inputs.aligned({"the fit": (self._solution.status, 0), **arrays})
+        with self._scope(self._solution):
+            solution = jax.tree.map(lambda a: a.reshape(status.shape + a.shape[len(self.shape) :]), self._solution)
+        return staging.evaluate(function, (solution, *aligned), status.ndim, inputs.working_type(solution.coef, *aligned), spread=4)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _in_jax(formula: Callable[[Solution, Any], Array], solution: Solution) -> Array:
+    return formula(solution, jnp)

@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
+os.environ.setdefault("MPLBACKEND", "agg")
+hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public data sets with known answers."""
+    folder = Path(os.environ.get("JAXOLS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir() and not os.environ.get("CI"):
+        pytest.skip(f"the reference data are not in {folder}; set JAXOLS_DATA")
+    return folder

@@ -1,0 +1,89 @@
+"""Exact answers from mpmath, hard problems to ask them of, and what Status.OK promises about the difference."""
+
+from typing import NamedTuple
+
+import mpmath
+import numpy as np
+import statsmodels.api as sm
+
+
+class Exact(NamedTuple):
+    coef: np.ndarray
+    stderr: np.ndarray
+    unit_error: np.ndarray
+
+
+def exact_fit(X, y, weights=None, intercept=True, ridge=0):
+    with mpmath.workdps(120):
+        mp = np.vectorize(lambda value: mpmath.mpf(value), otypes=[object])
+        A = mp(np.c_[np.ones((len(y), int(intercept)), object), X.astype(object)])
+        y, w = mp(y.astype(object)), mp(np.ones(len(y)) if weights is None else weights.astype(object))
+        size = np.array([mpmath.sqrt(square) for square in (A * A).T @ w])
+        A = A / size
+        gram = (A.T * w) @ A
+        penalty = np.diag(mpmath.mpf(float(ridge)) * (np.arange(len(size)) >= intercept) / size**2)
+        inverse = np.array((mpmath.matrix((gram + penalty).tolist()) ** -1).tolist())
+        coef = inverse @ ((A.T * w) @ y)
+        hat = inverse @ gram
+        df = int((w > 0).sum()) - 2 * hat.trace() + (hat @ hat).trace()
+        sigma = mpmath.sqrt(w @ (y - A @ coef) ** 2 / df)
+        unit = np.array([mpmath.sqrt(variance) for variance in (hat @ inverse).diagonal()]) / size
+        return Exact(*(np.array(a, float) for a in (coef / size, unit * sigma, unit)))
+
+
+def errors(coef, stderr, X, y, weights=None, intercept=True, ridge=0):
+    """The errors of the coefficients and of the standard errors, on the scales of the promise."""
+    exact, eps = exact_fit(X, y, weights, intercept, ridge), np.finfo(coef.dtype).eps
+    columns = np.c_[np.ones((len(y), int(intercept))), X, y].astype(float)
+    top = abs(columns).max(0)
+    w = np.ones(len(y)) if weights is None else weights.astype(float)
+    size = top * np.sqrt(np.average((columns / top) ** 2, 0, w))
+    shifted = (columns - columns[w.argmax()]) / top
+    spread = top * np.sqrt(np.average((shifted - np.average(shifted, 0, w)) ** 2, 0, w))
+    miss = abs(coef - exact.coef)
+    coef_error = max((miss * s[:-1]).max() / max((abs(exact.coef) * s[:-1]).max(), s[-1]) for s in (spread, size))
+    rounding = 4 * eps * size[-1] * np.sqrt(w.mean()) * exact.unit_error
+    return coef_error, (np.maximum(abs(stderr - exact.stderr) - rounding, 0) / np.maximum(exact.stderr, rounding)).max()
+
+
+def hard_problem(rng, n, p, cond, *, offset=0.0, scale=0, outlier=1.0, noise=1.0, kind="random"):
+    """A design with this condition number after centring, and a response."""
+    basis = np.linalg.qr(np.c_[np.ones(n), rng.normal(size=(n, p + 1))])[0] * np.sqrt(n)
+    rotation = np.linalg.qr(rng.normal(size=(p, p)))[0]
+    X = basis[:, 1:-1] * np.geomspace(1, 1 / cond, p) @ rotation
+    X[0] *= outlier
+    coef = rotation[-1] * cond if kind == "weak" else rng.normal(size=p)
+    y = X @ coef + noise * (basis[:, -1] if kind == "orthogonal" else rng.normal(size=n))
+    units = 10.0 ** rng.uniform(-scale, scale, p + 1)
+    return (X + offset * rng.uniform(-1, 1, p)) * units[:-1], (y + offset * rng.uniform(-1, 1)) * units[-1]
+
+
+def hard_batch(rng, fits, n, p, dtype):
+    """Problems that mix every difficulty."""
+    cond, offset, scale = (14, 12, 100) if dtype == np.float64 else (7, 5, 12)
+    problems, conds = [], 10 ** rng.uniform(0, cond, fits)
+    for i in range(fits):
+        options = {
+            "offset": rng.choice([0, 10 ** rng.uniform(0, offset)]),
+            "scale": rng.choice([0, scale]),
+            "outlier": rng.choice([1, 1, 1, 10 ** rng.uniform(1, offset)]),
+            "noise": rng.choice([1, 1, 0, 10 ** rng.uniform(-cond, 3)]),
+            "kind": rng.choice(["random", "random", "orthogonal", "weak"]),
+        }
+        problems.append(hard_problem(rng, n, p, conds[i], **options))
+    X, y = (np.stack(arrays).astype(dtype) for arrays in zip(*problems, strict=True))
+    return X, y
+
+
+def base(n=12):
+    """A small series with known answers: the row number, x, y and a second predictor."""
+    i = np.arange(n)
+    x = (7 * i % 11) / 10 - 0.5
+    return i, x, 1 + 1.5 * x + ((3 * i % 7) - 3) / 20, i % 3 - 1.0
+
+
+def statsmodels_fit(X, y, weights=None, intercept=True, **options):
+    weights = np.ones(len(y)) if weights is None else weights
+    A = sm.add_constant(X, has_constant="add") if intercept else X
+    used = ~np.isnan(np.c_[A, y, weights]).any(1) & (weights != 0)
+    return sm.WLS(y[used], A[used], weights[used]).fit(**options)
