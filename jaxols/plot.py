@@ -14,6 +14,7 @@ from jaxols.verification import loss
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+SIZE = (6, 4.2)
 _POINTS, _ACCENT = "#4477aa", "#cc3311"
 
 
@@ -23,7 +24,9 @@ def line(x: Any, y: Any, fit: Fit | None = None, *, weights: Any = None, ax: Axe
     ax = ax or _new_axes()
     ends = np.array([np.nanmin(x), np.nanmax(x)])
     *intercept, slope = np.asarray(fit.coef)
-    label = f"y = {intercept[0]:.3g} {'−' if slope < 0 else '+'} {abs(slope):.3g} x" if intercept else f"y = {slope:.3g} x"
+    label = (
+        f"y = {intercept[0]:.3g} {'−' if slope < 0 else '+'} {abs(slope):.3g} x" if intercept else f"y = {slope:.3g} x"
+    )
     ax.scatter(x, y, s=16, color=_POINTS, alpha=0.7, linewidths=0, label="data")
     ax.plot(ends, np.asarray(fit.predict(ends)), color=_ACCENT, label=label)
     ax.set(xlabel="x", ylabel="y", title=f"Least-squares line (n = {int(fit.nobs)}, R² = {float(fit.r2):.2f})")
@@ -67,4 +70,4 @@ def _new_axes() -> Axes:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("Plots need matplotlib: pip install matplotlib") from error
-    return pyplot.subplots(figsize=(6, 4.2), layout="constrained")[1]
+    return pyplot.subplots(figsize=SIZE, layout="constrained")[1]

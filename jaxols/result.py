@@ -159,7 +159,9 @@ class Fit:
             text = f"Fit(shape={self.shape}, k={solution.coef.shape[-1]}, {counts or 'no fits'})"
         else:
             text = f"Fit(coef={np.array2string(np.asarray(self.coef), precision=4, threshold=8)}, nobs={self.nobs}, {counts[2:]})"
-        return text + ("\nX has a constant column of its own: pass intercept=False." if self._has_two_constants() else "")
+        return text + (
+            "\nX has a constant column of its own: pass intercept=False." if self._has_two_constants() else ""
+        )
 
     def _has_two_constants(self) -> bool:
         solution = jax.tree.map(np.asarray, self._solution)
@@ -207,7 +209,9 @@ class Fit:
         status, *aligned = inputs.aligned({"the fit": (self._solution.status, 0), **arrays})
         with self._scope(self._solution):
             solution = jax.tree.map(lambda a: a.reshape(status.shape + a.shape[len(self.shape) :]), self._solution)
-        return staging.evaluate(function, (solution, *aligned), status.ndim, inputs.working_type(solution.coef, *aligned), spread=4)
+        return staging.evaluate(
+            function, (solution, *aligned), status.ndim, inputs.working_type(solution.coef, *aligned), spread=4
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0)

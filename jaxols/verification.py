@@ -80,7 +80,9 @@ def _checked(coef: Any, rows: Rows, intercept: bool) -> tuple[Any, Rows, np.dtyp
             f"coef has the shape {coef.shape}, but X has {rows.X.shape[-1]} columns and intercept={intercept}. "
             f"Pass coef as (..., {k})."
         )
-    coef, *arrays = inputs.aligned({"coef": (coef, 1), "X": (rows.X, 2), "y": (rows.y, 1), "weights": (rows.weights, 1)})
+    coef, *arrays = inputs.aligned(
+        {"coef": (coef, 1), "X": (rows.X, 2), "y": (rows.y, 1), "weights": (rows.weights, 1)}
+    )
     return coef, Rows(*arrays), inputs.working_type(coef, *arrays)
 
 
@@ -123,7 +125,9 @@ def _verify(operands: tuple[Array, Rows], dtype: np.dtype) -> Verification:
 
     def one(position: Array) -> Verification:
         index = jnp.unravel_index(position, batch)
-        own = jax.tree.map(lambda a: a[tuple(jnp.minimum(i, m - 1) for i, m in zip(index, a.shape, strict=False))], operands)
+        own = jax.tree.map(
+            lambda a: a[tuple(jnp.minimum(i, m - 1) for i, m in zip(index, a.shape, strict=False))], operands
+        )
         return _verify_one(own[0].astype(dtype), own[1], coarse, x_eps)
 
     size = max(_CHUNK_ELEMENTS // (rows.X.shape[-2] * coef.shape[-1]), 1)
@@ -141,7 +145,11 @@ def _verify_one(coef: Float[Array, " k"], rows: Rows, coarse: type, x_eps: float
 
     # The columns [1, X, y] as exact pairs, each in a unit of its own so that no square overflows.
     zero = jnp.zeros((), coef.dtype)
-    parts = [pair.widened(jnp.ones((len(use), int(intercept)), coef.dtype)), pair.exact_minus(rows.X, zero), pair.exact_minus(rows.y[:, None], zero)]
+    parts = [
+        pair.widened(jnp.ones((len(use), int(intercept)), coef.dtype)),
+        pair.exact_minus(rows.X, zero),
+        pair.exact_minus(rows.y[:, None], zero),
+    ]
     columns = small.where(use[:, None], jax.tree.map(lambda *a: jnp.concatenate(a, -1), *parts), 0)
     top = abs(columns.hi).max(0)
     exponent = jnp.where(top > 0, pair.exponent_above(top), 0)

@@ -27,7 +27,9 @@ def as_array(name: str, value: Any, *, series_in_columns: bool = False) -> Any:
         array = _on_host(name, value)
         array = array.T if series_in_columns and hasattr(value, "columns") else array
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
-        raise TypeError(f"{name} has dtype {array.dtype}, but must hold real numbers. Encode text as columns of 0 and 1.")
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, but must hold real numbers. Encode text as columns of 0 and 1."
+        )
     return array
 
 
@@ -79,7 +81,9 @@ def check_labels(**values: Any) -> None:
     frames = [(name, value.columns) for name, value in labelled if value.ndim == 2 and name != "X"]
     for name, columns in frames[1:]:
         if set(columns) == set(frames[0][1]) and not columns.equals(frames[0][1]):
-            raise ValueError(f"{frames[0][0]} and {name} have the same columns in another order. Put them in one order.")
+            raise ValueError(
+                f"{frames[0][0]} and {name} have the same columns in another order. Put them in one order."
+            )
 
 
 def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:

@@ -9,13 +9,14 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxols.arrays.inputs import Scope, is_traced, on_host, to_device, working_type
 
+_BOUNDARY = 64
 _MAX_THREADS = 8
 
 
@@ -47,14 +48,32 @@ class Stager:
         shape, dtype = (length, *part.shape[1:]), working_type(part) if masked else part.dtype
         buffers = self._local.__dict__
         if (key := (slot, shape)) not in buffers:
-            raw = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
-            buffers[key] = np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+            raw = np.empty(math.prod(shape) * dtype.itemsize + _BOUNDARY, np.uint8)
+            buffers[key] = np.ndarray(shape, dtype, raw, -raw.ctypes.data % _BOUNDARY)
         buffer = buffers[key]
         buffer[: len(part)] = part
         if masked:
             buffer[: len(part)][np.ma.getmaskarray(part)] = np.nan
         buffer[len(part) :] = buffer[len(part) - 1]
         return buffer
+
+
+class InPlace(NamedTuple):
+    """A chunk as a part of a flat array that starts on a boundary, and the chunk's offset in it."""
+
+    flat: Any
+    offset: Any
+
+
+def in_place(a: np.ndarray, start: int, size: int, stager: Stager, slot: int) -> InPlace:
+    """The fits from start on, of a C-contiguous batch. Only a chunk at either end is copied."""
+    flat, per_fit, slack = a.reshape(-1), a[0].size, _BOUNDARY // a.itemsize
+    offset = (flat.ctypes.data // a.itemsize + start * per_fit) % slack
+    first, length = start * per_fit - offset, size * per_fit + slack
+    if first >= 0 and first + length <= flat.size:
+        return InPlace(flat[first : first + length], np.int32(offset))
+    buffer = stager.stage(slot, a[start : start + size], size + math.ceil(slack / per_fit))
+    return InPlace(buffer.reshape(-1)[:length], np.int32(0))
 
 
 def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> list:
@@ -90,11 +109,13 @@ def over_chunks(
     size: int,
     dtype: np.dtype,
     chosen: np.ndarray | None = None,
+    copy: bool = True,
 ) -> Any:
     """Apply function to chunks of a pytree of host arrays, and gather its results along one flat batch axis.
 
     Each array's leading axes broadcast to batch. function sees one batch axis, of length size, or 1 if shared.
-    chosen limits the work to the fits at those flat positions.
+    chosen limits the work to the fits at those flat positions. Without copy, all arrays must be C-contiguous with
+    one batch axis, and function gets them InPlace.
     """
     leaves, structure = jax.tree.flatten(operands)
     count = math.prod(batch) if chosen is None else len(chosen)
@@ -108,7 +129,12 @@ def over_chunks(
     def work(start: int) -> None:
         span = slice(start, min(start + size, count))
         fits = span if chosen is None else chosen[span]
-        staged = [shared[i] if i in shared else stager.stage(i, take(a, batch, fits), size) for i, a in enumerate(leaves)]
+        if copy:
+            staged = [
+                shared[i] if i in shared else stager.stage(i, take(a, batch, fits), size) for i, a in enumerate(leaves)
+            ]
+        else:
+            staged = [in_place(a, start, size, stager, i) for i, a in enumerate(leaves)]
         results, result_structure = jax.tree.flatten(function(structure.unflatten(staged)))
         if not layout:
             layout.append(result_structure)

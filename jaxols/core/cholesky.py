@@ -13,7 +13,7 @@ from jaxols.core.entries import Entries
 from jaxols.core.pair import Pair, rounded
 from jaxols.core.small import Small, where
 
-_LIBRARY_FROM = 24  # columns; below that, a library call for each matrix costs more than it saves
+LIBRARY_FROM = 24  # columns; below that, a library call for each matrix costs more than it saves
 
 
 class Factor(NamedTuple):
@@ -38,7 +38,7 @@ def tolerance(combination: Small, slack: Small) -> Small:
 def factorise(gram: Small, slack: Small) -> Factor:
     """Factor a Gram matrix. Pairs apply the rank rule; plain floats cannot, and drop only columns of zeros."""
     k = len(slack)
-    if isinstance(gram, Array) and k >= _LIBRARY_FROM:
+    if isinstance(gram, Array) and k >= LIBRARY_FROM:
         return _library_factor(gram)
     position = small.position(k)
     above = position[:, None] < position
@@ -71,9 +71,9 @@ def factorise(gram: Small, slack: Small) -> Factor:
 
 def regress(factor: Factor, cross: Small, square: Small) -> tuple[Small, Small]:
     """The coefficients and the residual sum of squares of a target, from its products with the columns and itself."""
-    uncorrelated = small.total(factor.V * cross[:, None])
+    uncorrelated = small.times(factor.V, cross, transposed=True)
     step = small.settle(uncorrelated * factor.precision)
-    return small.total(factor.V * step, 1), square - small.total(step * uncorrelated)
+    return small.times(factor.V, step), square - small.total(step * uncorrelated)
 
 
 def _library_factor(gram: Float[Array, "k k fits"]) -> Factor:

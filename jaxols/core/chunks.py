@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,41 @@ from jaxtyping import Int
 
 from jaxols.core.entries import Entries
 from jaxols.core.pair import Pair, widened
-from jaxols.core.panels import NARROW, Block, panel_totals
+from jaxols.core.panels import NARROW, Block, panel_totals, whole_totals
 from jaxols.core.rows import KERNEL_THREADS, Pass, Plan, Rows, merge, on_summaries
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """Stands in for an array (fits, n, ...) that lies in a longer flat one, from some offset on.
+
+    Cutting it out as a whole would copy it. A narrow pass instead reads each column where it lies.
+    """
+
+    flat: Array
+    offset: Array
+    shape: tuple[int, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.flat.dtype
+
+    def window(self, first_fit: Any, fits: int, first_row: int, n: int, column: int | None) -> Array:
+        if column is None and self.ndim == 3:
+            return jnp.concatenate([self.window(first_fit, fits, first_row, n, j) for j in range(self.shape[2])], -1)
+        length, width = self.shape[1], math.prod(self.shape[2:])
+        start, step = self.offset + first_fit * length * width + (column or 0), width
+        if n == 1:
+            start, step, length, first_row = start + first_row * width, length * width, 1, 0
+        # XLA would copy a slice that two passes share, so a pass over the last rows takes one element more.
+        end, more = (fits * length - 1) * step + 1, first_row > 0
+        span = lax.dynamic_slice_in_dim(self.flat, start, end + more, allow_negative_indices=False)
+        part = lax.dynamic_slice_in_dim(span[:end:step].reshape(fits, length), first_row, n, 1)
+        return part if column is None else part[..., None]
 
 
 class Chunk(NamedTuple):
@@ -45,7 +79,7 @@ class Chunk(NamedTuple):
         n -= start
         slabs = math.ceil(n / max(2 * plan.chunk_elements // (fits * (p + 1)), reading.block_rows))
         by_kernel = plan.kernels and reading.by_row and reading.narrow
-        slabs = 1 if reading.in_place or by_kernel else slabs
+        slabs = 1 if reading.in_place or by_kernel or isinstance(self.rows.X, Embedded) else slabs
         blocks = block_count(n // slabs, reading.block_rows)
         length = n // (slabs * blocks)
 
@@ -58,7 +92,10 @@ class Chunk(NamedTuple):
                     return _merge_blocks(_kernel_totals(rows, blocks, reading, plan, constants))
             block = self._block(first, blocks, length, reading.narrow, plan)
             summary = reading.summarise(block, plan, *constants)
-            return _merge_blocks(list(map(widened, panel_totals(summary))) if reading.by_row else summary)
+            if reading.by_row:
+                in_integers = reading.bounded and reading.narrow and plan.platform == "cpu" and plan.dtype == np.float64
+                summary = list(map(widened, (whole_totals if in_integers else panel_totals)(summary)))
+            return _merge_blocks(summary)
 
         if slabs == 1:
             total = slab(0)
@@ -82,6 +119,8 @@ class Chunk(NamedTuple):
 
     def _take(self, a: Array, first_row: Any, n: int, column: int | None = None) -> Array:
         """These rows of an array, along one batch axis. What all fits share stays one copy."""
+        if isinstance(a, Embedded):
+            return a.window(self.fits, self.size, first_row, n, column)
         batch = self.rows.batch_shape
         own = a.shape[: len(batch)]
         a = a.reshape(math.prod(own), *a.shape[len(batch) :])
@@ -110,7 +149,9 @@ def block_count(n: int, block_rows: int) -> int:
 def suits_kernel(rows: Rows, plan: Plan) -> bool:
     """Whether a GPU kernel can read these rows as they lie, with a thread for each fit."""
     fits, n, p = rows.shape
-    is_plain = all(a.dtype == plan.dtype and math.prod(a.shape[: rows.y.ndim - 1]) == fits for a in rows if a is not None)
+    is_plain = all(
+        a.dtype == plan.dtype and math.prod(a.shape[: rows.y.ndim - 1]) == fits for a in rows if a is not None
+    )
     return plan.kernels and is_plain and 1 <= p <= NARROW and n >= 8 and KERNEL_THREADS <= fits < 2**31 // (p + 2) ** 2
 
 
@@ -122,7 +163,9 @@ def _kernel_totals(rows: Rows, blocks: int, reading: Pass, plan: Plan, constants
         return Entries.of(total.hi for total in source.fold(reading, plan, *constants))
 
     threads = rows.shape[0]
-    spread = jax.tree.map(lambda a: jnp.repeat(jnp.broadcast_to(a, (*a.shape[:-1], threads // blocks)), blocks, -1), constants)
+    spread = jax.tree.map(
+        lambda a: jnp.repeat(jnp.broadcast_to(a, (*a.shape[:-1], threads // blocks)), blocks, -1), constants
+    )
     model = Chunk.whole(rows)._block(0, 1, 1, True, plan)
     count = len(jax.eval_shape(lambda: reading.summarise(model, plan, *spread)))
     result = kernels.per_fit(totals, rows, spread, jax.ShapeDtypeStruct((threads, count), plan.dtype))
@@ -131,9 +174,7 @@ def _kernel_totals(rows: Rows, blocks: int, reading: Pass, plan: Plan, constants
 
 def _merge_blocks(summary: Any) -> Any:
     def merge(a: Pair | Array) -> Pair | Array:
-        if not isinstance(a, Pair):
-            return a.max(-1)
-        return a[..., 0] if a.hi.shape[-1] == 1 else a.sum(-1)
+        return a.sum(-1) if isinstance(a, Pair) else a.max(-1)
 
     return on_summaries(merge, summary)
 

@@ -71,7 +71,9 @@ class Design(NamedTuple):
         dX, dy, dw = (None if d is None else d.astype(self.y.dtype) for d in d_rows)
         intercept = self.Z.shape[-1] - self.known_x.shape[-1]
         return (
-            None if dX is None else jnp.pad(jnp.where(self.known_x, dX, 0), [(0, 0)] * (dX.ndim - 1) + [(intercept, 0)]),
+            None
+            if dX is None
+            else jnp.pad(jnp.where(self.known_x, dX, 0), [(0, 0)] * (dX.ndim - 1) + [(intercept, 0)]),
             jnp.zeros_like(self.y) if dy is None else jnp.where(self.known, dy, 0),
             None if dw is None else jnp.where(self.known, dw, 0),
         )

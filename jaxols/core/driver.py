@@ -14,7 +14,7 @@ from jaxols.core import looks, panels
 from jaxols.core.chunks import Chunk, block_count, suits_kernel
 from jaxols.core.moments import moments, reads_in_place
 from jaxols.core.rows import Plan, Rows
-from jaxols.core.solution import Need, Solution, batch_first, packed, shapes
+from jaxols.core.solution import Need, Solution, packed, shapes
 
 FURTHER_LOOKS = (Need.GUARD, Need.DOUBLE_WORD, Need.POLISH)
 _LARGE = 2**21  # elements; a smaller job is over before a second way to run it has compiled
@@ -25,7 +25,7 @@ _SAMPLED_FITS, _SAMPLED_ROWS = 32, 1024
 def run_now(rows: Rows, plan: Plan) -> Solution:
     """Solve concrete arrays. A look that no fit needs is never compiled."""
     guarded = not may_skip_guard(rows, plan) or bool(_needs_guard(rows, plan))
-    solution, needs = first_look(rows, plan, guarded)
+    solution, needs = compiled_first_look(rows, plan, guarded)
     for need in FURTHER_LOOKS:
         if int(np.asarray(needs)) >> need & 1:
             solution, needs = _look_again(solution, rows, plan, need)
@@ -52,9 +52,11 @@ def may_skip_guard(rows: Rows, plan: Plan) -> bool:
     if rows.weights is not None or fits * n * (p + 1) < _LARGE:
         return False
     if reads_in_place(rows):
-        is_whole = rows.X.dtype == plan.dtype and rows.X.size == fits * n * p
-        return is_whole and n >= 8 * p and n % block_count(n, plan.block_rows) == 0
-    return plan.platform == "cpu" or rows.shares_design
+        large = rows.y if rows.shares_design else rows.X
+        is_whole = large.dtype == plan.dtype and large.shape[: rows.y.ndim - 1] == rows.batch_shape
+        blocks = block_count(n, plan.block_rows)
+        return is_whole and n >= 4 * p and n % blocks == 0
+    return plan.platform == "cpu"
 
 
 def needs_guard(rows: Rows, plan: Plan, xp: Any = jnp) -> Any:
@@ -63,43 +65,51 @@ def needs_guard(rows: Rows, plan: Plan, xp: Any = jnp) -> Any:
     chosen = np.linspace(0, fits - 1, min(fits, _SAMPLED_FITS)).astype(int)
     index = np.unravel_index(chosen, rows.batch_shape)
 
-    def fails(a: Array) -> Array:
+    limit = 300 if plan.dtype == np.float64 else 30  # for squared offsets over variances
+
+    def fails(a: Array, limit: float | None) -> Array:
         own = tuple(np.minimum(i, size - 1) for i, size in zip(index, a.shape, strict=False))
         sample = a[(*own, slice(_SAMPLED_ROWS))].reshape(len(chosen), min(rows.shape[1], _SAMPLED_ROWS), -1)
-        if not reads_in_place(rows):
+        if limit is None:
             return (sample != sample).any((1, 2))
         sample = sample[:, :128].astype(plan.dtype)
         offsets = (sample.mean(1) ** 2 / xp.maximum(sample.var(1), jnp.finfo(plan.dtype).tiny)).sum(1)
-        return ~(offsets < (300 if plan.dtype == np.float64 else 30))
+        return ~(offsets < limit)
 
-    return (fails(rows.X) | fails(rows.y)).sum() * 4 > len(chosen)
+    x_limit, y_limit = (None, limit**2) if rows.shares_design else (limit if reads_in_place(rows) else None,) * 2
+    return (fails(rows.X, x_limit) | fails(rows.y, y_limit)).sum() * 4 > len(chosen)
 
 
 _needs_guard = jax.jit(needs_guard, static_argnames="plan")
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "guarded"))
 def first_look(rows: Rows, plan: Plan, guarded: bool) -> tuple[Solution, Array]:
     """Every fit's first solution, and a bit for each look that some fit needs."""
     fits, n, p = rows.shape
+    in_place = not guarded and reads_in_place(rows)
     if suits_kernel(rows, plan) and (fits >= _FITS_THAT_FILL_A_GPU or n <= plan.block_rows):
         solution = _first_look_in_kernel(rows, plan)
-    elif not guarded and reads_in_place(rows):
-        whole, size = moments(Chunk.whole(rows), plan, guarded=False), _chunk_size(fits, 2 * (p + 2) ** 2, plan)
+    elif in_place or (p > panels.NARROW and not rows.shares_design and n >= 4 * p):
+        # The sums are small beside the rows here, and want other chunks than the solver does.
+        size = fits if in_place else _chunk_size(fits, (n + p) * (p + 2), plan)
+        whole = _in_chunks(
+            lambda i: _batch_axis(moments(Chunk(rows, i, size), plan, guarded=guarded), -1, 0), fits, size
+        )
+        size = _chunk_size(fits, (p + 2) * (1 if rows.shares_design else 2 * (p + 2)), plan)
 
         def judge(start: Array) -> Solution:
-            sums = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size, -1) if a.shape[-1] > 1 else a, whole)
-            return batch_first(looks.judge_plain(sums, plan, n, guarded=False, unshifted=True))
+            sums = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size) if len(a) > 1 else a, whole)
+            return looks.judged(_batch_axis(sums, 0, -1), plan, n, guarded, in_place)
 
         solution = _in_chunks(judge, fits, size)
     else:
-        sums = 2 * (p + 2) ** 2 * block_count(n, plan.block_rows)
-        if rows.shares_design:
-            size = _chunk_size(fits, n + (sums if guarded else 0), plan)
-        else:
-            size = _chunk_size(fits, sums + (n * (p + 2) if p > panels.NARROW else 0), plan)
-        solution = _in_chunks(lambda i: batch_first(looks.first_look(Chunk(rows, i, size), plan, guarded)), fits, size)
+        copies = n if rows.shares_design else n * (p + 2) if p > panels.NARROW else 0
+        size = _chunk_size(fits, 2 * (p + 2) ** 2 * block_count(n, plan.block_rows) + copies, plan)
+        solution = _in_chunks(lambda i: looks.first_look(Chunk(rows, i, size), plan, guarded), fits, size)
     return _with_needs(solution, rows.batch_shape)
+
+
+compiled_first_look = jax.jit(first_look, static_argnames=("plan", "guarded"))
 
 
 def second_look_size(shape: tuple[int, int, int], plan: Plan) -> int:
@@ -114,7 +124,15 @@ def _first_look_in_kernel(rows: Rows, plan: Plan) -> Solution:
     fits, n, p = rows.shape
     flat = jax.tree.map(lambda a: a.reshape(fits, *a.shape[len(rows.batch_shape) :]), rows)
     results = shapes((fits,), p, plan.intercept, plan.dtype, rows.weights is not None)
-    return kernels.per_fit(lambda source, _: packed(looks.first_look(source, plan, True)), flat, (), results)
+
+    def look(source: Any, _: Any) -> Solution:
+        return packed(looks.judge_plain(moments(source, plan, guarded=True), plan, n, guarded=True, unshifted=False))
+
+    return kernels.per_fit(look, flat, (), results)
+
+
+def _batch_axis(tree: Any, source: int, destination: int) -> Any:
+    return jax.tree.map(lambda a: jnp.moveaxis(a, source, destination), tree)
 
 
 def _chunk_size(fits: int, elements_per_fit: int, plan: Plan) -> int:

@@ -35,7 +35,10 @@ class ThreadRows(NamedTuple):
     shares_design: bool = False
 
     def sample(self, positions: Sequence[int]) -> list[Rows]:
-        return [Rows(Entries.of(self._row(self.refs, i)[: self.shape[2]]), _load(self.refs.y.at[:, i]), None) for i in positions]  # type: ignore[arg-type]
+        return [
+            Rows(Entries.of(self._row(self.refs, i)[: self.shape[2]]), _load(self.refs.y.at[:, i]), None)
+            for i in positions
+        ]  # type: ignore[arg-type]
 
     def fold(self, reading: Pass, plan: Plan, *constants: Any) -> Any:
         _, n, p = self.shape
@@ -49,7 +52,11 @@ class ThreadRows(NamedTuple):
 
         def add_tile(index: Array, sums: list[Array], staged: Rows) -> list[Array]:
             first = jnp.minimum(index * tile, n - tile)  # the last tile overlaps the one before
-            parts = jax.tree.map(lambda a: _load(a.at[:, pl.ds(first * self._width(a), tile * self._width(a))]), self.refs, is_leaf=_is_ref)
+            parts = jax.tree.map(
+                lambda a: _load(a.at[:, pl.ds(first * self._width(a), tile * self._width(a))]),
+                self.refs,
+                is_leaf=_is_ref,
+            )
             for buffer, part in zip(_present(staged), _present(parts), strict=True):
                 buffer[:, : part.shape[1]] = part
 
@@ -66,7 +73,9 @@ class ThreadRows(NamedTuple):
             def block(index: Any) -> Any:
                 first = jnp.int32(index * tiles_per_block)
                 last = jnp.minimum(first + tiles_per_block, tiles)
-                return [widened(total) for total in lax.fori_loop(first, last, lambda i, s: add_tile(i, s, staged), zeros)]
+                return [
+                    widened(total) for total in lax.fori_loop(first, last, lambda i, s: add_tile(i, s, staged), zeros)
+                ]
 
             if tiles <= tiles_per_block:
                 return block(0)
@@ -75,7 +84,10 @@ class ThreadRows(NamedTuple):
             return lax.fori_loop(np.int32(0), blocks, lambda i, total: merge(total, block(i)), nothing)
 
         # Eight bytes of padding spread the threads over the banks of the shared memory.
-        buffers = [plgpu.SMEM((KERNEL_THREADS, tile * self._width(a) + 8 // a.dtype.itemsize), a.dtype) for a in _present(self.refs)]
+        buffers = [
+            plgpu.SMEM((KERNEL_THREADS, tile * self._width(a) + 8 // a.dtype.itemsize), a.dtype)
+            for a in _present(self.refs)
+        ]
         return pl.run_scoped(run, *buffers)
 
     def _width(self, ref: Any) -> int:
@@ -83,7 +95,10 @@ class ThreadRows(NamedTuple):
 
     def _row(self, refs: Rows, row: Any) -> list[Array]:
         p = self.shape[2]
-        return [*(_load(refs.X.at[:, row * p + j]) for j in range(p)), *(_load(a.at[:, row]) for a in _present(refs)[1:])]
+        return [
+            *(_load(refs.X.at[:, row * p + j]) for j in range(p)),
+            *(_load(a.at[:, row]) for a in _present(refs)[1:]),
+        ]
 
 
 def per_fit(function: Callable[..., Any], rows: Rows, constants: Any, results: Any) -> Any:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxols.core import exact, polish, solver
-from jaxols.core import small
+from jaxols.core import cholesky, exact, polish, small, solver
 from jaxols.core.moments import Moments, moments, reads_in_place
 from jaxols.core.pair import power_of_two
 from jaxols.core.rows import Plan, Source
@@ -23,9 +22,24 @@ _POLISHED_INVERSE_LOSS = 2e7
 
 
 def first_look(source: Source, plan: Plan, guarded: bool) -> Solution:
-    """One pass in working precision. The batch is last."""
-    sums = moments(source, plan, guarded=guarded)
-    return judge_plain(sums, plan, source.shape[1], guarded, reads_in_place(source))
+    """One pass in working precision."""
+    return judged(moments(source, plan, guarded=guarded), plan, source.shape[1], guarded, reads_in_place(source))
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "n", "guarded", "unshifted"), inline=True)
+def judged(sums: Moments, plan: Plan, n: int, guarded: bool, unshifted: bool) -> Solution:
+    """judge_plain, with the batch first."""
+
+    def judge(sums: Moments) -> Solution:
+        return batch_first(judge_plain(sums, plan, n, guarded, unshifted))
+
+    if len(sums.zz) < cholesky.LIBRARY_FROM or sums.zz.shape[-1] == 1:
+        return judge(sums)
+    # A library wants each large matrix in one piece of memory, so here the batch stays in front throughout.
+    each = jax.tree.map(
+        lambda a: jnp.moveaxis(jnp.broadcast_to(a, (*a.shape[:-1], len(sums.yy))), -1, 0)[..., None], sums
+    )
+    return jax.tree.map(lambda a: a[:, 0], jax.vmap(judge)(each))
 
 
 def look_again(need: Need, source: Source, plan: Plan, solution: Solution) -> dict[str, Array]:
@@ -34,7 +48,7 @@ def look_again(need: Need, source: Source, plan: Plan, solution: Solution) -> di
         polished = batch_first(polish.polish(source, plan, batch_last(solution)))
         return {name: getattr(polished, name) for name in polish.CHANGES}
     if need == Need.GUARD:
-        solution = batch_first(first_look(source, plan, True))
+        solution = first_look(source, plan, True)
     else:
         solution = _judge_exact(*exact.exact_moments(source, plan), plan, source.shape[1])
     return {name: field for name, field in solution._asdict().items() if field is not None}
@@ -50,6 +64,9 @@ def judge_plain(sums: Moments, plan: Plan, n: int, guarded: bool, unshifted: boo
     noise = max(min(n, plan.block_rows) / 8, 4) * float(jnp.finfo(plan.dtype).eps)
     coef_limit, stderr_limit = (error / noise for error in solver.promise(plan.dtype))
     solution, loss = solver.solve(sums, plan, noise)
+    if unshifted and not guarded:
+        offset = jnp.sqrt(1 + jnp.where(sums.y_origin == 0, 0, sums.nobs * sums.y_origin**2 / sums.yy))
+        loss = loss._replace(coef=loss.coef * offset, rss=(loss.rss + 1) * offset)
     loss = settle(loss)
     done = (
         (loss.inverse <= _PLAIN_INVERSE_LOSS)

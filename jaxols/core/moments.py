@@ -17,6 +17,8 @@ from jaxols.core.panels import Block, Panels
 from jaxols.core.rows import Pass, Plan, Rows, Source
 from jaxols.core.small import Small
 
+_FUSED_BORDER = 80  # up to so many columns, a CPU sums the border of X'X faster than it multiplies it
+
 
 class Moments(NamedTuple):
     """Weighted sums of products of the shifted columns Z = [1, X - origin] and y - origin. The batch is last.
@@ -44,14 +46,14 @@ def moments(source: Source, plan: Plan, *, guarded: bool) -> Moments:
     A pass that is not guarded is faster, but a missing value makes its fit's sums NaN, and many columns get no shift.
     """
     _, n, p = source.shape
-    if not guarded and reads_in_place(source):
+    if not guarded and p > panels.NARROW and not source.shares_design:
         zz, zy, yy = source.fold(Pass(_unshifted_sums, False, plan.block_rows, in_place=True), plan)
         origin = jnp.zeros((p + 1, 1), plan.dtype)
         return Moments(zz.hi, zy.hi, yy.hi, origin[:-1], origin[-1], jnp.full(1, n, jnp.int32), None)
     # Rows far apart cost cache misses, and are worth them only where the first rows may be missing.
     x_origin, y_origin = origins(source, plan, (0, n // 2, n - 1) if guarded and n > 128 else (0, 1 % n, 2 % n))
     if source.shares_design:
-        reading = Pass(_SHARED_SUMS[guarded], False, plan.block_rows)
+        reading = Pass(_shared_sums if guarded else _shared_sums_in_place, False, plan.block_rows, in_place=not guarded)
         zz, zy, yy, count, *logs = source.fold(reading, plan, x_origin, y_origin)
         return Moments(zz.hi, zy.hi, yy.hi, x_origin, y_origin, _whole(count), logs[0].hi if logs else None)
     if p > panels.NARROW:
@@ -60,13 +62,16 @@ def moments(source: Source, plan: Plan, *, guarded: bool) -> Moments:
     origin = Entries.of([*x_origin, y_origin])
     totals = source.fold(Pass(_NARROW_TERMS[guarded], True, plan.block_rows, by_row=True), plan, origin)
     upper, counts = totals[: (p + 2) * (p + 3) // 2], totals[(p + 2) * (p + 3) // 2 :]
+    if p > plan.entry_columns:
+        gram = small.symmetric(jnp.stack([total.hi for total in upper]))
+        return Moments.of(gram, x_origin, y_origin, *(counts or upper[:1]))
     gram = small.symmetric(Entries.of(total.hi for total in upper))
     return Moments.of(gram, origin[:-1], y_origin, *(counts or upper[:1]))
 
 
 def reads_in_place(source: Source | Rows) -> bool:
-    """Whether a pass that is not guarded multiplies X as it lies, with no shift and no copy."""
-    return source.shape[2] > panels.NARROW and not source.shares_design
+    """Whether a pass that is not guarded multiplies X, or y by a shared X, as it lies: with no shift and no copy."""
+    return source.shares_design or source.shape[2] > panels.NARROW
 
 
 def origins(source: Source, plan: Plan, positions: tuple[int, int, int]) -> tuple[Float[Array, "p fits"], Array]:
@@ -100,10 +105,13 @@ def _middle_value(a: Array, b: Array, c: Array) -> Array:
 
 def _factors(block: Block, origin: Small, use: Array | None) -> tuple[Panels, Panels]:
     """The weighted and the plain columns of [Z, y], zero in rows that are not used."""
-    z = list(map(minus, block.columns, panels.per_panel(origin, block.columns)))
-    z = [jnp.ones_like(z[-1]), *z]
-    if panels.is_wide(z[0]):
-        z = [panels.side_by_side(z)]
+    ones = jnp.ones(block.columns[-1].shape, origin[0].dtype)
+    if panels.is_wide(ones) and all(jnp.issubdtype(column.dtype, jnp.floating) for column in block.columns):
+        # Joined before the shift, since XLA does a join that comes last on one thread.
+        z = [panels.side_by_side([ones, *(column.astype(ones.dtype) for column in block.columns)])]
+        z = [z[0] - panels.per_panel(small.join(0, origin), z)[0]]
+    else:
+        z = [ones, *map(minus, block.columns, panels.per_panel(origin, block.columns))]
     if use is not None:
         z = [jnp.where(use, column, 0) for column in z]
     if block.weight is None:
@@ -130,9 +138,10 @@ def _wide_sums(block: Block, plan: Plan, origin: Array) -> list[Pair]:
 def _unshifted_sums(block: Block, plan: Plan) -> list[Pair]:
     """A matrix product of X with itself, and its border of products with 1 and y."""
     X, y = (panel.astype(plan.dtype) for panel in block.columns)
-    if plan.platform == "cpu" and X.shape[-1] <= 64:
+    if plan.platform == "cpu" and X.shape[-1] <= _FUSED_BORDER:
         columns = [*(X[..., j] for j in range(X.shape[-1])), y[..., 0]]
-        totals = panels.column_totals([term for column in columns for term in (column, column * y[..., 0])])
+        terms = [term for column in columns for term in (column, column * y[..., 0])]
+        totals = jnp.stack(panels.panel_totals(terms, per_pass=82))
         by_one, by_y = totals[::2], totals[1::2]
     else:
         ends = panels.side_by_side([jnp.ones_like(y), y])
@@ -145,26 +154,46 @@ def _unshifted_sums(block: Block, plan: Plan) -> list[Pair]:
     return [widened(total) for total in (zz, small.join(by_one[-1], by_y[:-1]), by_y[-1])]
 
 
-def _shared_sums(block: Block, plan: Plan, x_origin: Array, y_origin: Array, *, guarded: bool) -> list[Pair]:
+def _shared_sums(block: Block, plan: Plan, x_origin: Array, y_origin: Array) -> list[Pair]:
     """One design for all fits: each kind of sum is one matrix product with it."""
     (X, y), weight = block
-    design_rows = Block([X], None).used()
-    Z = panels.side_by_side([jnp.ones(design_rows.shape, plan.dtype), minus(X, x_origin.T)])
-    Z = jnp.where(design_rows, Z, 0)[0]
-    use = block.used() if guarded else design_rows
-    y = jnp.where(use, minus(y, y_origin[:, None, None, None]), 0)
+    Z, use = _shared_design(X, x_origin), block.used()
+    y = jnp.where(use[..., 0], minus(y[..., 0], y_origin[:, None, None]), 0)
     w = use.astype(plan.dtype) if weight is None else _checked(weight, use)
-    wy = y if weight is None else w * y
+    wy = y if weight is None else w[..., 0] * y
     if len(w) > Z.shape[-1]:  # the products of Z with itself are then smaller than a copy of it for each fit
-        zz = panels.einsum("fbn,bnij->ijfb", w[..., 0], Z[..., None] * Z[..., None, :])
+        zz = _by_design(w[..., 0], (Z[..., None] * Z[..., None, :]).reshape(*Z.shape[:2], -1))
+        zz = zz.reshape(Z.shape[-1], Z.shape[-1], *zz.shape[1:])
     else:
         zz = panels.einsum("fbni,bnj->ijfb", w * Z, Z)
-    totals = [zz, panels.einsum("fbn,bni->ifb", wy[..., 0], Z), (wy * y).sum((2, 3))]
+    totals = [zz, _by_design(wy, Z), (wy * y).sum(2)]
     return [*map(widened, totals), *(count_totals(weight, use) or [widened(zz[0, 0])])]
 
 
+def _shared_sums_in_place(block: Block, plan: Plan, x_origin: Array, y_origin: Array) -> list[Pair]:
+    """The same with y as it lies. Only its products with the shifted design lose digits to its offset."""
+    X, y = block.columns[0], block.columns[1][..., 0]
+    Z = _shared_design(X, x_origin, leave_out=False)
+    zz, half = panels.einsum("bni,bnj->ijb", Z, Z)[:, :, None], y.shape[2] // 2
+    # Two rows at a time, since a CPU would wait for each addition before it began the next.
+    even, odd, last = (y[..., rows] - y_origin[:, None, None] for rows in np.s_[0 : 2 * half : 2, 1::2, 2 * half :])
+    total, yy = panels.panel_totals([even + odd, even**2 + odd**2])
+    total, yy = total + last.sum(2), yy + (last**2).sum(2)
+    xy = _by_design(y, Z[..., 1:]) - zz[0, 1:] * y_origin[:, None]
+    return [widened(a) for a in (zz, small.join(total, xy), yy, zz[0, 0])]
+
+
+def _shared_design(X: Array, x_origin: Array, leave_out: bool = True) -> Float[Array, "blocks rows p+1"]:
+    Z = panels.side_by_side([jnp.ones((*X.shape[:-1], 1), x_origin.dtype), minus(X, x_origin.T)])
+    return (jnp.where(Block([X], None).used(), Z, 0) if leave_out else Z)[0]
+
+
+def _by_design(y: Float[Array, "fits blocks rows"], Z: Array) -> Float[Array, "columns fits blocks"]:
+    # Left alone, XLA would transpose y rather than the small result.
+    return small.settle(panels.einsum("fbn,bni->bfi", y, Z)).transpose(2, 1, 0)
+
+
 _NARROW_TERMS = {guarded: functools.partial(_narrow_terms, guarded=guarded) for guarded in (False, True)}
-_SHARED_SUMS = {guarded: functools.partial(_shared_sums, guarded=guarded) for guarded in (False, True)}
 
 
 def _whole(count: Pair) -> Array:

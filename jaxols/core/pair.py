@@ -5,6 +5,7 @@ After Dekker (1971). Every product that matters is exact, so XLA may fuse multip
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,10 @@ class Pair:
         return Pair(self.hi * power_of_two, self.lo * power_of_two)
 
     def sum(self, axis: int) -> Pair:
+        if self.hi.shape[axis] in (1, 2):
+            return functools.reduce(
+                Pair.__add__, [self[(slice(None),) * (axis % self.hi.ndim) + (i,)] for i in range(self.hi.shape[axis])]
+            )
         zero = np.zeros((), self.hi.dtype)
         return lax.reduce(self, Pair(zero, zero), Pair.__add__, (axis % self.hi.ndim,))  # type: ignore[arg-type]
 

@@ -69,16 +69,29 @@ def column_totals(terms: Panels, combine: Callable = lax.add, start: float = 0) 
     return small.join(*(t if is_wide(terms[0]) else t[None] for t in panel_totals(terms, combine, start)))
 
 
-def panel_totals(terms: Panels, combine: Callable = lax.add, start: float = 0) -> list[Array]:
+def panel_totals(
+    terms: Panels, combine: Callable = lax.add, start: float = 0, per_pass: int = _SUMS_PER_PASS
+) -> list[Array]:
     """Reduce each panel over the rows, to (fits, blocks) or (width, fits, blocks). Narrow ones share their passes."""
     initial = np.array(start, terms[0].dtype)
     if is_wide(terms[0]):
         return [jnp.moveaxis(lax.reduce(term, initial, combine, (2,)), -1, 0) for term in terms]
     terms = jnp.broadcast_arrays(*terms)
-    size = math.ceil(len(terms) / math.ceil(len(terms) / _SUMS_PER_PASS))
+    size = math.ceil(len(terms) / math.ceil(len(terms) / per_pass))
     groups = [list(terms[i : i + size]) for i in range(0, len(terms), size)]
     passes = [lax.reduce(g, [initial] * len(g), lambda a, b: list(map(combine, a, b)), (2,)) for g in groups]
     return [total for totals in passes for total in totals]
+
+
+def whole_totals(terms: Panels) -> list[Array]:
+    """panel_totals for float64 terms below 2**51 in size, in at most 2048 rows, each rounded to a whole number.
+
+    A CPU vectorises sums of integers but not of floats, which makes this about three times as fast.
+    """
+    anchor = np.float64(1.5 * 2**52)  # added to a term, it leaves the whole number in the low bits
+    as_integers = [lax.bitcast_convert_type(term + anchor, np.int64) for term in terms]
+    excess = (np.full(1, anchor).view(np.int64) * terms[0].shape[2])[0]
+    return [(total - excess).astype(np.float64) for total in panel_totals(as_integers)]
 
 
 def upper_products(*factors: tuple[Panels, Panels]) -> list[Array]:

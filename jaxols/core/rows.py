@@ -39,6 +39,11 @@ class Plan(NamedTuple):
         return 2**19 if self.platform == "cpu" else 2**26
 
     @property
+    def entry_columns(self) -> int:
+        """Up to how many columns to solve entry by entry. XLA before JAX 0.11 is slow to compile many entries."""
+        return 8 if jax.__version_info__ >= (0, 11) else 4
+
+    @property
     def block_rows(self) -> int:
         """The most rows that one running sum takes. Longer sums are merged in double-word arithmetic."""
         return 1024 if self.dtype == np.float64 else 256
@@ -76,6 +81,7 @@ class Pass(NamedTuple):
     narrow: bool  # whether each column is a panel of its own
     block_rows: int
     by_row: bool = False  # whether summarise returns panels of terms instead, which the source sums to a list of Pairs
+    bounded: bool = False  # whether those terms suit panels.whole_totals
     in_place: bool = False  # whether summarise makes no copy of its block, which may then be of any size
 
 

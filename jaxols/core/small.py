@@ -43,7 +43,9 @@ def sqrt(x: Small) -> Small:
 
 
 def reciprocal(x: Small) -> Small:
-    return Pair(lax.optimization_barrier(jnp.ones_like(x.hi)), jnp.zeros_like(x.hi)) / x if isinstance(x, Pair) else 1 / x
+    return (
+        Pair(lax.optimization_barrier(jnp.ones_like(x.hi)), jnp.zeros_like(x.hi)) / x if isinstance(x, Pair) else 1 / x
+    )
 
 
 def settle(x: Any) -> Any:
@@ -60,6 +62,13 @@ def nonzero(x: Small) -> Small:
 
 def total(x: Small, axis: int = 0) -> Small:
     return x.sum(axis) if isinstance(x, Pair) else _reduce(operator.add, jnp.sum, 0.0, x, axis)
+
+
+def times(matrix: Small, vector: Small, *, transposed: bool = False) -> Small:
+    """The product of a matrix, or of its transpose, with a vector."""
+    if isinstance(matrix, jax.Array) and len(matrix) > _UNROLLED and matrix.shape[2:] == (1,):
+        return jnp.tensordot(matrix[..., 0], vector, (int(not transposed), 0), precision=lax.Precision.HIGHEST)
+    return total(matrix * vector[:, None]) if transposed else total(matrix * vector, 1)
 
 
 def greatest(x: Small) -> Small:
@@ -129,4 +138,5 @@ def _reduce(combine: Callable, reduce: Callable, nothing: Any, x: Small, axis: i
         return functools.reduce(combine, vectors)[(slice(None),) * axis + (0,)] if vectors else nothing
     if not 0 < x.shape[axis] <= _UNROLLED:
         return reduce(x, axis)
-    return functools.reduce(combine, [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])])
+    slices = [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+    return settle(functools.reduce(combine, slices))

@@ -136,7 +136,7 @@ def unshifted(root: Small, x_origin: Small) -> Small:
     if len(root) == len(x_origin):
         return root
     later = np.arange(len(root)).reshape(-1, *(1,) * (2 if isinstance(root, Entries) else root.ndim - 1)) > 0
-    return where(later, root, root[0] - small.total(x_origin[:, None] * root[1:]))
+    return where(later, root, root[0] - small.times(root[1:], x_origin, transposed=True))
 
 
 def with_inference(solution: Solution, unit_error: Small) -> Solution:

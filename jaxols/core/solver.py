@@ -61,7 +61,9 @@ def solve(moments: Moments, plan: Plan, noise: float) -> tuple[Solution, Losses]
     coef, raw_variance = rounded(shifted_coef), variance
     if plan.intercept:
         coef = where(is_slope, coef, rounded(intercept(shifted_coef, x_origin, y_origin)))
-        raw_variance = where(is_slope, variance, settle(total(unshifted(root, x_origin)[0] ** 2)))
+        raw_variance = where(
+            is_slope, variance, settle(total(small.times(root, small.join(1.0, -1 * x_origin), transposed=True) ** 2))
+        )
         centred, constant_loss = True, 0.0
         vif = greatest((variance * x.centred)[1:])
     else:
@@ -173,7 +175,9 @@ def _with_null_vectors(
     return root, determined, total(variance * slack) * (4 * len(kept)) < 1
 
 
-def _spans_constant(factor: cholesky.Factor, zz: Small, x: _Squares, square: Small, slack: Small) -> tuple[Array, Array]:
+def _spans_constant(
+    factor: cholesky.Factor, zz: Small, x: _Squares, square: Small, slack: Small
+) -> tuple[Array, Array]:
     """Whether the rank rule would drop a column of ones after the columns of X, and the loss in that test."""
     combination, rest = map(rounded, cholesky.regress(factor, zz[1:, 0], zz[0, 0]))
     combination = small.join(1.0, combination)

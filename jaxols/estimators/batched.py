@@ -10,7 +10,7 @@ from jaxols.arrays import inputs
 from jaxols.core import derivative, primitive
 from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution, shapes
-from jaxols.estimators import host
+from jaxols.estimators import host, single
 from jaxols.result import Fit
 
 
@@ -46,6 +46,8 @@ def _fit(rows: Rows, intercept: bool, line: bool) -> Fit:
 
 def solve(rows: Rows, intercept: bool) -> Solution:
     """Solve checked rows, wherever they are."""
+    if (solution := single.solve(rows, intercept)) is not None:
+        return solution
     dtype, is_host = inputs.working_type(*rows), inputs.on_host(*rows)
     if rows.y.size == 0 or 0 in rows.X.shape[:-1] or (rows.weights is not None and rows.weights.size == 0):
         return _solve_empty(rows, intercept, dtype, np if is_host else jnp)

@@ -1,4 +1,4 @@
-"""Runs the looks over host arrays: a small fit at once, many fits in chunks, and a tall fit in slabs of rows."""
+"""Runs the looks over host arrays: many fits in chunks, and a tall fit in slabs of rows."""
 
 from __future__ import annotations
 
@@ -7,51 +7,30 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxols.arrays import staging
 from jaxols.arrays.inputs import Scope
 from jaxols.core import driver, looks
-from jaxols.core.chunks import Chunk
-from jaxols.core.moments import Moments, moments
+from jaxols.core.chunks import Chunk, Embedded
+from jaxols.core.panels import NARROW
 from jaxols.core.rows import Pass, Plan, Rows, merge
-from jaxols.core.solution import Need, Solution, batch_first, shapes
-
-_SMALL = 2**15  # elements; below that, JAX's own copy is quicker than staging
+from jaxols.core.solution import Need, Solution
 
 
 def solve(rows: Rows, intercept: bool, dtype: np.dtype) -> Solution:
     plan = Plan.of(intercept, dtype, rows.X.dtype, staging.platform())
-    if rows.y.ndim == 1 and rows.X.size < _SMALL and not any(isinstance(a, np.ma.MaskedArray) for a in rows):
-        with Scope(dtype):
-            buffer = np.array(_first_look_as_bytes(*rows, plan))
-        record = np.ndarray((), _record_type(rows.X.shape[1], plan, rows.weights is not None), buffer)
-        solution = Solution(*map(record.__getitem__, record.dtype.names))
-        if not solution.need:
-            return solution
     fits, n, p = rows.shape
     batch = rows.batch_shape
     if n * (p + 1) > 2 * staging.chunk_elements():
-        each = [_solve_tall(_Slabs(jax.tree.map(lambda a, i=i: _one_fit(a, batch, i), rows)), plan) for i in range(fits)]
+        each = [
+            _solve_tall(_Slabs(jax.tree.map(lambda a, i=i: _one_fit(a, batch, i), rows)), plan) for i in range(fits)
+        ]
         solution = jax.tree.map(lambda *parts: np.concatenate(parts), *each)
     else:
         solution = _solve_in_chunks(rows, plan)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), solution)
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _first_look_as_bytes(X: Array, y: Array, weights: Array | None, plan: Plan) -> Array:
-    """One buffer comes back far sooner than one for each field."""
-    fields = jax.tree.leaves(driver.first_look(Rows(X, y, weights), plan, True)[0])
-    return jnp.concatenate([lax.bitcast_convert_type(a.astype(np.int8) if a.dtype == bool else a, np.uint8).ravel() for a in fields])
-
-
-@functools.cache
-def _record_type(p: int, plan: Plan, weighted: bool) -> np.dtype:
-    fields = shapes((), p, plan.intercept, plan.dtype, weighted)._asdict()
-    return np.dtype([(name, field.dtype, field.shape) for name, field in fields.items() if field is not None])
 
 
 def _solve_in_chunks(rows: Rows, plan: Plan) -> Solution:
@@ -61,7 +40,23 @@ def _solve_in_chunks(rows: Rows, plan: Plan) -> Solution:
         masked = any(np.ma.isMaskedArray(a) for a in rows)
         guarded = masked or not driver.may_skip_guard(rows, plan) or bool(driver.needs_guard(rows, plan, np))
     size = staging.chunk_size(fits, (n if rows.shares_design else n * (p + 1)) + (p + 2) ** 2)
-    solution = staging.over_chunks(lambda chunk: driver.first_look(chunk, plan, guarded)[0], rows, batch, size, plan.dtype)
+    is_whole = all(
+        type(a) in (np.ndarray, np.memmap)
+        and a.flags.c_contiguous
+        and a.flags.aligned
+        and a.shape[: len(batch)] == batch
+        for a in rows
+        if a is not None
+    )
+    if is_whole and plan.platform == "cpu" and 1 <= p <= NARROW and fits > 4 * size:
+        size *= 2
+        flat = jax.tree.map(lambda a: a.reshape(fits, *a.shape[len(batch) :]), rows)
+        look = functools.partial(_first_look_in_place, shape=(size, n, p), plan=plan, guarded=guarded)
+        solution = staging.over_chunks(look, flat, (fits,), size, plan.dtype, copy=False)
+    else:
+        solution = staging.over_chunks(
+            lambda chunk: driver.compiled_first_look(chunk, plan, guarded)[0], rows, batch, size, plan.dtype
+        )
     size = staging.chunk_size(fits, (p + 2) * (p + 2 + n))
     for need in driver.FURTHER_LOOKS:
         chosen = np.flatnonzero(looks.wants(need, solution))
@@ -71,6 +66,12 @@ def _solve_in_chunks(rows: Rows, plan: Plan) -> Solution:
             for name, field in staging.over_chunks(look, (rows, before), batch, size, plan.dtype, chosen).items():
                 getattr(solution, name)[chosen] = field
     return solution
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "plan", "guarded"))
+def _first_look_in_place(parts: Any, shape: tuple[int, int, int], plan: Plan, guarded: bool) -> Solution:
+    X, y, weights = (part and Embedded(*part, shape[:ndim]) for part, ndim in zip(parts, (3, 2, 2), strict=True))
+    return driver.first_look(Rows(X, y, weights), plan, guarded)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "need"))
@@ -85,16 +86,11 @@ def _one_fit(a: np.ndarray, batch: tuple[int, ...], position: int) -> np.ndarray
 
 def _solve_tall(source: _Slabs, plan: Plan) -> Solution:
     with Scope(plan.dtype):
-        solution = _judge(moments(source, plan, guarded=True), plan, source.shape[1])
+        solution = looks.first_look(source, plan, guarded=True)
         for need in driver.FURTHER_LOOKS[1:]:
             if looks.wants(need, solution)[0]:
                 solution = solution._replace(**looks.look_again(need, source, plan, solution))
         return jax.tree.map(np.asarray, solution)
-
-
-@functools.partial(jax.jit, static_argnames=("plan", "n"))
-def _judge(sums: Moments, plan: Plan, n: int) -> Solution:
-    return batch_first(looks.judge_plain(sums, plan, n, guarded=True, unshifted=False))
 
 
 class _Slabs(NamedTuple):
@@ -123,7 +119,10 @@ class _Slabs(NamedTuple):
         return functools.reduce(_merge, (summary for summaries in rounds for summary in summaries))
 
     def _staged(self, stager: staging.Stager, start: int, length: int, shape: Any) -> Rows:
-        parts = (None if a is None else shape(stager.stage(i, a[start : start + length], length)) for i, a in enumerate(self.rows))
+        parts = (
+            None if a is None else shape(stager.stage(i, a[start : start + length], length))
+            for i, a in enumerate(self.rows)
+        )
         return Rows(*parts)  # type: ignore[arg-type]
 
 

@@ -51,7 +51,9 @@ def aic(solution: Solution, xp: Any) -> Array:
 
 
 def bic(solution: Solution, xp: Any) -> Array:
-    return xp.log(_float(solution, xp.maximum(solution.nobs, 1))) * _float(solution, solution.rank) - 2 * loglik(solution, xp)
+    return xp.log(_float(solution, xp.maximum(solution.nobs, 1))) * _float(solution, solution.rank) - 2 * loglik(
+        solution, xp
+    )
 
 
 def tvalue(solution: Solution, xp: Any) -> Array:
@@ -63,7 +65,9 @@ def ratio(estimate: Array, error: Array, xp: Any = jnp) -> Array:
     if xp is not jnp:
         return estimate / error
     fine = jnp.isfinite(estimate) & (error > 0)
-    return jnp.where(fine, jnp.where(fine, estimate, 0) / jnp.where(fine, error, 1), jax.lax.stop_gradient(estimate / error))
+    return jnp.where(
+        fine, jnp.where(fine, estimate, 0) / jnp.where(fine, error, 1), jax.lax.stop_gradient(estimate / error)
+    )
 
 
 @jax.jit

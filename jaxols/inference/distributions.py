@@ -76,4 +76,6 @@ def _tail(w: Array, a: Array) -> tuple[Array, Array]:
         numerator = numerator * ((a + j + 1) / (a + j + 0.5))
         steps = steps * x + numerator
     inverse_beta = jnp.sqrt(scale / math.pi) / large
-    return (tail + inverse_beta * steps * x_to_a * jnp.sqrt(-jnp.expm1(-u))) / whole, inverse_beta * numerator * a / whole
+    return (
+        tail + inverse_beta * steps * x_to_a * jnp.sqrt(-jnp.expm1(-u))
+    ) / whole, inverse_beta * numerator * a / whole

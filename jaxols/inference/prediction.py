@@ -36,7 +36,9 @@ def shifted_rows(solution: Solution, X: Array) -> tuple[Float[Array, "*batch m k
     good = has_estimates(solution.status)
     # The test costs k times the prediction, so it runs only if some fit has collinear columns.
     operands = jax.lax.stop_gradient((solution, Z))
-    in_span = jax.lax.cond((solution.kept.all(-1) | ~good).all(), lambda _, Z: jnp.ones(Z.shape[:-1], bool), _in_span, *operands)
+    in_span = jax.lax.cond(
+        (solution.kept.all(-1) | ~good).all(), lambda _, Z: jnp.ones(Z.shape[:-1], bool), _in_span, *operands
+    )
     return Z, known.all(-1) & good[..., None] & in_span
 
 
@@ -54,4 +56,8 @@ def _above_origin(solution: Solution, Z: Array) -> Array:
 
 
 def _widest(solution: Solution, x: Array) -> jnp.dtype:
-    return jnp.promote_types(solution.coef.dtype, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else solution.coef.dtype
+    return (
+        jnp.promote_types(solution.coef.dtype, x.dtype)
+        if jnp.issubdtype(x.dtype, jnp.floating)
+        else solution.coef.dtype
+    )

@@ -1,0 +1,110 @@
+"""NIST's certified values, and the promise of Status.OK against mpmath."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxols
+from jaxols import Status
+from tests.reference import errors, hard_batch, hard_problem
+
+NIST = ["norris", "pontius", "noint1", "noint2", "filip", "longley", *(f"wampler{i}" for i in range(1, 6))]
+PROMISE = {np.float64: (1e-9, 1e-6), np.float32: (1e-3, 1e-3)}
+
+
+@pytest.mark.parametrize("name", NIST)
+def test_nist(data, name):
+    certified = json.loads((data / "nist/certified.json").read_text())[name]
+    y, *columns = np.loadtxt(data / f"nist/{name}.csv", delimiter=",", skiprows=1).T
+    X = np.stack([columns[0] ** k for k in range(1, certified["degree"] + 1)] if certified["degree"] else columns, 1)
+    fit = jaxols.fit(X, y, intercept=certified["intercept"])
+    assert fit.status == Status.OK
+    np.testing.assert_allclose(fit.coef, certified["coef"], rtol=1e-7 if name == "filip" else 1e-12)
+    rounding = 0 if any(certified["coef_sd"]) else 4e-16 * abs(y).max()
+    np.testing.assert_allclose(fit.stderr, certified["coef_sd"], rtol=1e-6 if name == "filip" else 1e-7, atol=rounding)
+    np.testing.assert_allclose(fit.r2, certified["r_squared"], rtol=1e-9)
+
+
+def assert_promise(fit, X, y, weights=None, intercept=True):
+    for i in np.flatnonzero(np.asarray(fit.status) == Status.OK):
+        own = None if weights is None else weights[i]
+        found = errors(np.asarray(fit.coef)[i], np.asarray(fit.stderr)[i], X[i], y[i], own, intercept)
+        assert (np.array(found) <= PROMISE[fit.coef.dtype.type]).all(), (i, found)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "p", "intercept", "weighted"),
+    [
+        (np.float64, 30, 3, True, False),
+        (np.float32, 30, 3, True, False),
+        (np.float64, 20, 2, False, True),
+        (np.float64, 25, 10, True, True),
+    ],
+)
+def test_ok_is_a_promise(rng, dtype, n, p, intercept, weighted):
+    X, y = hard_batch(rng, 256 if p < 10 else 64, n, p, dtype)
+    weights = 10 ** rng.normal(0, 2, y.shape) if weighted else None
+    fit = jaxols.fit(X, y, weights=weights, intercept=intercept)
+    assert (fit.status == Status.OK).mean() > 0.4
+    assert_promise(fit, X, y, weights, intercept)
+    assert jaxols.verify(fit, X, y, weights=weights).ok[fit.status == Status.OK].all()
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_promise_holds_inside_jit_and_vmap(rng):
+    X, y = hard_batch(rng, 256, 30, 3, np.float64)
+    fit = jax.jit(jax.vmap(jaxols.fit))(X, y)
+    np.testing.assert_array_equal(fit.status, jaxols.fit(X, y).status)
+    assert_promise(fit, X, y)
+
+
+def test_condition_numbers_up_to_1e9_are_ok(rng):
+    kinds = ["random", "orthogonal", "weak"]
+    conds = np.r_[np.geomspace(1, 1e9, 192), np.full(64, 1e9)]
+    problems = [hard_problem(rng, 30, 3, c, scale=100, noise=i % 2, kind=kinds[i % 3]) for i, c in enumerate(conds)]
+    X, y = map(np.stack, zip(*problems, strict=True))
+    fit = jaxols.fit(X, y)
+    assert (fit.status == Status.OK).all()
+    assert (fit.cond < 2 * conds).all()
+    assert np.median(conds / fit.cond) < 3
+    assert_promise(fit, X, y)
+
+
+def test_a_condition_number_of_1e13_is_not_ok(rng):
+    X, y = map(np.stack, zip(*(hard_problem(rng, 30, 3, 1e13) for _ in range(256)), strict=True))
+    fit = jaxols.fit(X, y)
+    assert (fit.status == Status.ILL_CONDITIONED).all()
+    assert np.isfinite(fit.coef).all()
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(np.float64, 1e200), (np.float32, 1e25)])
+def test_units_whose_squares_leave_the_range(rng, dtype, unit):
+    X, y = rng.normal(size=(256, 30, 3)), rng.normal(size=(256, 30))
+    X[0, :, 0], y[0] = np.resize([-1, 0, 1], 30), np.resize([-2, 0, 2], 30)  # every plain sum of these is zero
+    units = np.where(np.arange(256) % 2, unit, 1 / unit)
+    fit, plain = (
+        jaxols.fit((X * units[:, None, None]).astype(dtype), (y * units[:, None]).astype(dtype)),
+        jaxols.fit(X, y),
+    )
+    assert (fit.status == Status.OK).all()
+    np.testing.assert_allclose(fit.coef[:, 1:], plain.coef[:, 1:], atol=1e-5)
+    np.testing.assert_allclose(fit.stderr[:, 1:], plain.stderr[:, 1:], atol=1e-5)
+
+
+def test_integers_are_shifted_before_they_are_rounded(rng):
+    steps = rng.integers(0, 1000, (2, 40))
+    y = 3 * steps + np.array([[0], [1]]) * rng.integers(0, 50, (2, 40))
+    fit, small = jaxols.fit_line(2**62 + steps, -(2**61) + y), jaxols.fit_line(steps, y)
+    np.testing.assert_allclose(fit.coef[:, 1], small.coef[:, 1], rtol=1e-13)
+    np.testing.assert_allclose(fit.sigma, small.sigma, rtol=1e-12, atol=1e-12)
+    np.testing.assert_allclose(fit.residuals(2**62 + steps, -(2**61) + y), small.residuals(steps, y), atol=1e-9)
+
+
+def test_int32_timestamps_in_float32(rng):
+    steps = np.arange(40) * 7
+    y = (steps / 100 + rng.normal(size=40)).astype(np.float32)
+    fit = jaxols.fit_line(jax.numpy.asarray(1_700_000_000 + steps, np.int32), jax.numpy.asarray(y))
+    assert fit.coef.dtype == np.float32
+    np.testing.assert_allclose(fit.coef[1], np.polyfit(steps, y.astype(float), 1)[0], rtol=1e-5)
