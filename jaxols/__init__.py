@@ -2,10 +2,30 @@
 
 from jaxols import plot
 from jaxols.core.solution import Status
+from jaxols.diagnostics import Diagnostics, diagnose
 from jaxols.estimators.batched import fit, fit_line
+from jaxols.estimators.fama_macbeth import FamaMacBeth, fama_macbeth
+from jaxols.inference.covariance import HAC, Cluster
+from jaxols.inference.multiple import adjust_pvalues
 from jaxols.result import Fit
 from jaxols.verification import Verification, loss, verify
 
 __version__ = "0.1.0"
 
-__all__ = ["Fit", "Status", "Verification", "fit", "fit_line", "loss", "plot", "verify"]
+__all__ = [
+    "HAC",
+    "Cluster",
+    "Diagnostics",
+    "FamaMacBeth",
+    "Fit",
+    "Status",
+    "Verification",
+    "adjust_pvalues",
+    "diagnose",
+    "fama_macbeth",
+    "fit",
+    "fit_line",
+    "loss",
+    "plot",
+    "verify",
+]

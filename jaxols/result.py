@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jaxols.arrays import inputs, staging
+from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution, Status, has_estimates
-from jaxols.inference import classical, prediction
+from jaxols.inference import classical, hypotheses, prediction
+from jaxols.summary import Summary, status_counts, summarise
 
 Array = Any  # a JAX array or a NumPy one
 
@@ -37,6 +39,7 @@ class Fit:
 
     _solution: Solution
     _is_line: bool = field(default=False, metadata={"static": True})
+    _cov_name: str = field(default="classical", metadata={"static": True})
 
     coef = _stored("coef", "The coefficients, (..., k), with the intercept first. NaN where not determined.")
     stderr = _stored("stderr", "Their standard errors, (..., k).")
@@ -57,9 +60,14 @@ class Fit:
         return self._solution.coef.shape[-1] == self._solution.origin.shape[-1]
 
     @property
-    def df_resid(self) -> Int[Array, "*batch"]:
-        """nobs - rank."""
-        return self.nobs - self.rank
+    def df_resid(self) -> Array:
+        """nobs - rank; under a ridge penalty, the effective number, which is a float."""
+        return self.nobs - self.rank if self._solution.effective_df is None else _plain(self._solution.effective_df)
+
+    @property
+    def df_test(self) -> Float[Array, "*batch"]:
+        """The degrees of freedom of t: df_resid, or one less than the number of clusters."""
+        return self._derive(classical.t_df)
 
     @property
     def rss(self) -> Float[Array, "*batch"]:
@@ -78,7 +86,9 @@ class Fit:
 
     @property
     def fstat(self) -> Float[Array, "*batch"]:
-        """The F statistic of the hypothesis that only a constant matters."""
+        """The F statistic of the hypothesis that only a constant matters; with robust errors, Wald's."""
+        if self._cov_name != "classical":
+            return self._evaluate(hypotheses.robust_fstat, self._solution)
         return self._derive(classical.fstat)
 
     @property
@@ -104,7 +114,7 @@ class Fit:
     @property
     def pvalue(self) -> Float[Array, "*batch k"]:
         """Two-sided p-values from Student's t."""
-        return self._evaluate(classical.pvalue, (self.coef, self.stderr, self.df_resid))
+        return self._evaluate(classical.pvalue, (self.coef, self.stderr, self.df_test))
 
     @property
     def cov(self) -> Float[Array, "*batch k k"]:
@@ -114,7 +124,7 @@ class Fit:
     def conf_int(self, level: float = 0.95) -> Float[Array, "*batch k 2"]:
         """The lower and upper ends of each coefficient's confidence interval."""
         alpha = self._alpha(level)
-        return self._evaluate(classical.interval, (self.coef, self.stderr, self.df_resid, alpha))
+        return self._evaluate(classical.interval, (self.coef, self.stderr, self.df_test, alpha))
 
     def predict(self, X: Any) -> Float[Array, "*batch m"]:
         """The fitted values at the rows X, (..., m, p), or x, (..., m), after `fit_line`.
@@ -124,11 +134,44 @@ class Fit:
         X = self._new_rows(X)
         return self._on_rows(prediction.predict, X=(X, 2))
 
+    def predict_interval(
+        self, X: Any, level: float = 0.95, *, kind: str = "prediction", weights: Any = 1.0
+    ) -> Float[Array, "*batch m 2"]:
+        """The lower and upper ends of an interval at each of the rows X.
+
+        With kind="confidence" it is for the mean. With "prediction" it is for a new observation of this weight.
+        """
+        if kind not in ("prediction", "confidence"):
+            raise ValueError(f"kind must be 'prediction' or 'confidence', not {kind!r}.")
+        X, alpha = self._new_rows(X), self._alpha(level)
+        weights = inputs.per_row("weights", weights, X.shape[-2]) if kind == "prediction" else None
+        return self._on_rows(prediction.interval, X=(X, 2), weights=(self._in_own_type(weights), 1), level=(alpha, 0))
+
     def residuals(self, X: Any, y: Any) -> Float[Array, "*batch n"]:
         """y less the fitted values, unweighted."""
-        inputs.check_labels(X=X, y=y)
-        rows = inputs.as_rows(self._new_rows(X), y, None)
+        rows = self._own_rows(X, y, None)
         return self._on_rows(prediction.residuals, X=(rows.X, 2), y=(rows.y, 1))
+
+    def t_test(self, contrast: Any, value: Any = 0.0) -> hypotheses.TTest:
+        """Test that contrast @ coef equals value. contrast is (..., k), and broadcasts against the batch."""
+        contrast, value = self._contrasts("contrast", contrast, "(..., {k})", 1), inputs.as_array("value", value)
+        return self._on_rows(hypotheses.t_test, contrast=(contrast, 1), value=(self._in_own_type(value), 0))
+
+    def wald_test(self, contrasts: Any, values: Any = 0.0) -> hypotheses.WaldTest:
+        """Test jointly that contrasts @ coef equals values. contrasts is (..., q, k), with independent rows."""
+        contrasts = self._contrasts("contrasts", contrasts, "(..., q, {k})", 2)
+        q = contrasts.shape[-2]
+        if not inputs.is_traced(contrasts):
+            rows = np.asarray(contrasts, float)
+            if q == 0 or (np.linalg.matrix_rank(rows / np.fmax(abs(rows).max(-2, keepdims=True), 1e-300)) < q).any():
+                raise ValueError("contrasts must have independent rows. Leave out those that follow from the others.")
+        values = self._in_own_type(inputs.per_row("values", values, q))
+        return self._on_rows(hypotheses.wald_test, contrasts=(contrasts, 2), values=(values, 1))
+
+    def summary(self, names: Sequence[Any] | None = None, level: float = 0.95) -> Summary:
+        """A table of one fit, or of the spread of a batch. names are those of X's columns."""
+        self._alpha(level)
+        return summarise(self, names, level)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -154,23 +197,23 @@ class Fit:
         if inputs.is_traced(solution) or not isinstance(solution.status, jax.Array | np.ndarray | np.generic):
             return f"Fit(coef={solution.coef!r})"
         status = np.asarray(solution.status)
-        counts = ", ".join(f"{(status == s).sum():,} {s.name}" for s in Status if (status == s).any())
         if self.shape:
-            text = f"Fit(shape={self.shape}, k={solution.coef.shape[-1]}, {counts or 'no fits'})"
+            text = f"Fit(shape={self.shape}, k={solution.coef.shape[-1]}, {status_counts(status)})"
         else:
-            text = f"Fit(coef={np.array2string(np.asarray(self.coef), precision=4, threshold=8)}, nobs={self.nobs}, {counts[2:]})"
-        return text + (
-            "\nX has a constant column of its own: pass intercept=False." if self._has_two_constants() else ""
-        )
+            coef = np.array2string(np.asarray(self.coef), precision=4, threshold=8)
+            text = f"Fit(coef={coef}, nobs={self.nobs}, {Status(int(status)).name})"
+        return "\n".join([text, *self._hints()])
 
-    def _has_two_constants(self) -> bool:
-        solution = jax.tree.map(np.asarray, self._solution)
-        good = has_estimates(solution.status)
+    def _hints(self) -> list[str]:
+        good = has_estimates(np.asarray(self._solution.status))
         if not self.intercept or not good.any():
-            return False
-        origin, exponent = solution.origin[good][:, :-1], solution.exponent[good]
-        is_flat = exponent[:, 1:-1] - exponent[:, :1] < np.frexp(origin)[1] - 52
-        return bool((~solution.kept[good][:, 1:] & (origin != 0) & is_flat).all(0).any())
+            return []
+        origin, exponent, kept = (
+            np.asarray(getattr(self._solution, name))[good] for name in ("origin", "exponent", "kept")
+        )
+        is_flat = exponent[:, 1:-1] - exponent[:, :1] < np.frexp(origin[:, :-1])[1] - 52
+        is_constant = (~kept[:, 1:] & (origin[:, :-1] != 0) & is_flat).all(0)
+        return ["X has a constant column of its own: pass intercept=False."] if is_constant.any() else []
 
     def _scope(self, *others: Any) -> inputs.Scope:
         return inputs.Scope(self._solution.coef.dtype, traced=inputs.is_traced(self._solution.coef, others))
@@ -203,6 +246,23 @@ class Fit:
         if X.shape[-1] != p:
             raise ValueError(f"X has the shape {X.shape}, but the fit has {p} columns. Pass X as (..., m, {p}).")
         return X
+
+    def _own_rows(self, X: Any, y: Any, weights: Any) -> Rows:
+        """The data, checked as they were when the fit was made."""
+        inputs.check_labels(X=X, y=y, weights=weights)
+        return inputs.as_rows(self._new_rows(X), y, weights)
+
+    def _in_own_type(self, setting: Array) -> Array:
+        """A setting, unlike data, does not change the type of a result."""
+        with self._scope(setting):
+            return None if setting is None else setting.astype(self._solution.coef.dtype)
+
+    def _contrasts(self, name: str, contrasts: Any, form: str, ndim: int) -> Array:
+        contrasts, k = inputs.as_array(name, contrasts), self._solution.coef.shape[-1]
+        if contrasts.shape[-1:] != (k,):
+            order = ", with the intercept first" if self.intercept else ""
+            raise ValueError(f"{name} has the shape {contrasts.shape}. Pass it as {form.format(k=k)}{order}.")
+        return self._in_own_type(contrasts[None] if contrasts.ndim < ndim else contrasts)
 
     def _on_rows(self, function: Callable, **arrays: tuple[Array, int]) -> Array:
         """Evaluate function((solution, *arrays)), with the fit's batch and the arrays' broadcast together."""

@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+import scipy.stats
 
-from jaxols.inference.distributions import t_critical, t_two_sided
+from jaxols.inference.distributions import f_tail, t_critical, t_two_sided
 
 pytestmark = pytest.mark.usefixtures("x64")
 DF = np.array([1, 1.5, 2, 3, 10, 31, 250, 1e4, 1e6, 1e7])
@@ -34,6 +35,13 @@ def test_critical_values(dtype, rtol):
     alpha = np.array([0.999, 0.5, 0.05, 1e-3, 1e-15], dtype)[:, None]
     t = t_critical(jnp.asarray(alpha), jnp.asarray(DF, dtype))
     np.testing.assert_allclose(exact_p(np.asarray(t), DF), np.broadcast_to(alpha, t.shape), rtol=rtol)
+
+
+@pytest.mark.parametrize("df1", [1, 2, 3, 8, 41])
+def test_f_tails(df1):
+    f, df2 = np.array([1e-3, 0.5, 1, 4, 25])[:, None], np.array([1, 2.5, 30, 1e3, 1e7])
+    p = f_tail(*jnp.broadcast_arrays(f, float(df1), df2), most=41)
+    np.testing.assert_allclose(p, scipy.stats.f.sf(f, df1, df2), rtol=1e-8)
 
 
 def test_edges_have_values_and_gradients():

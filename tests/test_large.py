@@ -49,6 +49,12 @@ def test_large_batches(rng, shape, shared, array):
     assert_right(jaxols.fit(array(X), array(y)), X, y)
 
 
+def test_many_wide_designs_for_one_response(rng):
+    X, y = rng.normal(size=(300, 200, 11)), rng.normal(50, size=200)
+    fit = jaxols.fit(jnp.asarray(X), y, weights=np.ones(200))
+    np.testing.assert_allclose(fit.coef[-1], statsmodels_fit(X[-1], y).params, rtol=1e-10)
+
+
 def test_large_batches_inside_jit_with_and_without_missing_rows(rng):
     X, y = mixed_batch(rng, 14001, 61, 2)
     fit = jax.jit(jaxols.fit)

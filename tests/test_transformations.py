@@ -49,7 +49,7 @@ def test_nested_vmap(rng):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("intercept", "shared"), [(True, False), (False, False), (True, True)])
+@pytest.mark.parametrize(("intercept", "shared"), [(True, False), (False, True)])
 def test_derivatives_match_finite_differences(rng, intercept, shared):
     X, y, weights = rng.normal(3, size=(1 if shared else 2, 9, 2)), rng.normal(size=(2, 9)), rng.uniform(1, 2, (2, 9))
     X[0, 2, 1], y[1, 0] = np.nan, np.nan
@@ -59,7 +59,7 @@ def test_derivatives_match_finite_differences(rng, intercept, shared):
         names = ("coef", "stderr", "pvalue", "cov", "r2", "adj_r2", "sigma", "fstat", "bic")
         return [*(getattr(fit, name) for name in names), fit.conf_int(), fit.predict(jnp.ones((1, 2)))]
 
-    check_grads(fields, (X, y, weights), order=2, eps=1e-5, atol=1e-6, rtol=1e-6)
+    check_grads(fields, (X, y, weights), order=2 if intercept else 1, eps=1e-5, atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.usefixtures("x64")

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxols.core.rows import Rows
+from jaxols.core.rows import Problem, Rows
 
 MAX_ROWS = 2**31 - 1
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -26,7 +26,7 @@ def as_array(name: str, value: Any, *, series_in_columns: bool = False) -> Any:
     else:
         array = _on_host(name, value)
         array = array.T if series_in_columns and hasattr(value, "columns") else array
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+    if array.dtype.kind not in "fiub" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(
             f"{name} has dtype {array.dtype}, but must hold real numbers. Encode text as columns of 0 and 1."
         )
@@ -111,6 +111,19 @@ def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
     return Rows(*aligned({x_name: (X, 2), "y": (y, 1), "weights": (weights, 1)}))
 
 
+def as_problem(rows: Rows, ridge: Any) -> Problem:
+    """Check the penalty. A plain zero is no penalty at all."""
+    if type(ridge) in (float, int) and ridge == 0:
+        return Problem(rows)
+    ridge = as_array("ridge", ridge)
+    if not is_traced(ridge):
+        values = np.ma.filled(np.ma.asarray(ridge, float), np.nan)
+        if (bad := values[~((values >= 0) & (values < np.inf))]).size:
+            raise ValueError(f"ridge must be finite and 0 or more, not {bad[0]}.")
+    *arrays, ridge = aligned({"X": (rows.X, 2), "y": (rows.y, 1), "weights": (rows.weights, 1), "ridge": (ridge, 0)})
+    return Problem(Rows(*arrays), ridge)
+
+
 def per_row(name: str, value: Any, n: int) -> Any:
     """An array with an entry for each row."""
     array = as_array(name, value, series_in_columns=True)
@@ -173,16 +186,20 @@ def _promoted(has_float64: bool, *dtypes: np.dtype) -> np.dtype:
     return _FLOAT64 if any(is_wide) else _FLOAT32
 
 
-def to_device(name: str, array: Any) -> Any:
-    """A host array that is used beside JAX arrays, in the form that JAX takes."""
-    if not isinstance(array, np.ndarray):
+def to_device(tree: Any) -> Any:
+    """The tree with its host arrays as JAX arrays."""
+    return jax.tree.map(_to_device, tree)
+
+
+def _to_device(array: Any) -> Any:
+    if not isinstance(array, np.ndarray | np.generic):
         return array
     if np.ma.isMaskedArray(array):
         array = array.astype(working_type(array)).filled(np.nan)
     narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind in "iu" and narrowed != array.dtype and (array.astype(narrowed) != array).any():
         raise ValueError(
-            f"{name} holds integers beyond 32 bits, which JAX would cut short inside a transformation. "
+            "An input holds integers beyond 32 bits, which JAX would cut short inside a transformation. "
             "Subtract an offset first, or switch on jax_enable_x64."
         )
     return jnp.asarray(array)

@@ -20,8 +20,10 @@ _BOUNDARY = 64
 _MAX_THREADS = 8
 
 
-def platform() -> str:
-    """Where host arrays are computed: on JAX's default device."""
+def platform(array: Any = None) -> str:
+    """Where an array is computed. For host arrays and during a trace, that is JAX's default device."""
+    if isinstance(array, jax.Array) and not is_traced(array):
+        return next(iter(array.devices())).platform
     device = jax.config.jax_default_device
     return jax.default_backend() if device is None else device if isinstance(device, str) else device.platform
 
@@ -156,7 +158,7 @@ def evaluate(function: Callable[[Any], Any], operands: Any, ndim: int, dtype: np
     host, fits = on_host(*leaves), math.prod(batch)
     if not host or fits == 0:
         with Scope(dtype, traced=is_traced(leaves)):
-            result = function(jax.tree.map(lambda a: to_device("An input", a), operands))
+            result = function(to_device(operands))
             return jax.tree.map(np.asarray, result) if host else result
     size = chunk_size(fits, spread * sum(math.prod(a.shape[ndim:]) for a in leaves))
     results = over_chunks(function, jax.tree.map(np.asanyarray, operands), batch, size, dtype)

@@ -58,10 +58,11 @@ class Chunk(NamedTuple):
     rows: Rows
     fits: Int[Array, "*size"]  # their flat positions, or the first of consecutive ones
     size: int
+    batch: tuple[int, ...]  # that the rows broadcast to
 
     @classmethod
     def whole(cls, rows: Rows) -> Chunk:
-        return cls(rows, jnp.int32(0), rows.shape[0])
+        return cls(rows, jnp.int32(0), rows.shape[0], rows.batch_shape)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -71,10 +72,17 @@ class Chunk(NamedTuple):
     def shares_design(self) -> bool:
         return self.rows.shares_design
 
-    def sample(self, positions: Sequence[int]) -> list[Rows]:
-        return [jax.tree.map(lambda a, i=i: self._take(a, i, 1)[:, 0], self.rows) for i in positions]
+    def sample(self, positions: Sequence[int], plan: Plan) -> list[Rows]:
+        sample = [jax.tree.map(lambda a, i=i: self._take(a, i, 1)[:, 0], self.rows) for i in positions]
+        return jax.tree.map(lambda a: lax.all_gather(a, plan.row_axes)[0], sample) if plan.row_axes else sample
 
-    def fold(self, reading: Pass, plan: Plan, *constants: Any, start: int = 0) -> Any:
+    def fold(self, reading: Pass, plan: Plan, *constants: Any) -> Any:
+        summary = self._fold(reading, plan, constants, 0)
+        if not plan.row_axes:
+            return summary
+        return _merge_blocks(jax.tree.map(lambda a: lax.all_gather(a, plan.row_axes, axis=a.ndim), summary))
+
+    def _fold(self, reading: Pass, plan: Plan, constants: tuple, start: int) -> Any:
         fits, n, p = self.shape
         n -= start
         slabs = math.ceil(n / max(2 * plan.chunk_elements // (fits * (p + 1)), reading.block_rows))
@@ -90,7 +98,7 @@ class Chunk(NamedTuple):
                 rows = jax.tree.map(lambda a: a.reshape(len(a) * blocks, length, *a.shape[2:]), rows)
                 if rows.X.shape[0] == fits * blocks and suits_kernel(rows, plan):
                     return _merge_blocks(_kernel_totals(rows, blocks, reading, plan, constants))
-            block = self._block(first, blocks, length, reading.narrow, plan)
+            block = self.block(first, blocks, length, reading.narrow, plan)
             summary = reading.summarise(block, plan, *constants)
             if reading.by_row:
                 in_integers = reading.bounded and reading.narrow and plan.platform == "cpu" and plan.dtype == np.float64
@@ -104,9 +112,10 @@ class Chunk(NamedTuple):
             nothing = on_summaries(_nothing, traced_once.eval_shape(0))
             total = lax.fori_loop(0, slabs, lambda i, total: merge(total, traced_once(i)), nothing)
         done = slabs * blocks * length
-        return total if done == n else merge(total, self.fold(reading, plan, *constants, start=start + done))
+        return total if done == n else merge(total, self._fold(reading, plan, constants, start + done))
 
-    def _block(self, start: Any, blocks: int, length: int, narrow: bool, plan: Plan) -> Block:
+    def block(self, start: Any, blocks: int, length: int, narrow: bool, plan: Plan) -> Block:
+        """So many blocks of this length, from the row start on."""
         X, y, weights = self.rows
 
         def panel(a: Array, column: int | None = None) -> Array:
@@ -121,7 +130,7 @@ class Chunk(NamedTuple):
         """These rows of an array, along one batch axis. What all fits share stays one copy."""
         if isinstance(a, Embedded):
             return a.window(self.fits, self.size, first_row, n, column)
-        batch = self.rows.batch_shape
+        batch = self.batch
         own = a.shape[: len(batch)]
         a = a.reshape(math.prod(own), *a.shape[len(batch) :])
 
@@ -135,9 +144,21 @@ class Chunk(NamedTuple):
         if own == batch and self.fits.ndim == 0:
             return window(self.fits, self.size)
         index = self.fits + jnp.arange(self.size, dtype=jnp.int32) if self.fits.ndim == 0 else self.fits
-        if own != batch:
-            index = jnp.ravel_multi_index(jnp.unravel_index(index, batch), own, mode="clip")
-        return jax.vmap(lambda i: window(i, 1)[0])(index)
+        return jax.vmap(lambda i: window(i, 1)[0])(own_positions(index, batch, own))
+
+
+def own_positions(fits: Array, batch: tuple[int, ...], own: tuple[int, ...]) -> Array:
+    """Flat positions in a batch, as flat positions in an array whose own batch shape broadcasts to it."""
+    if own == batch:
+        return fits
+    return jnp.ravel_multi_index(jnp.unravel_index(fits, batch), own, mode="clip").astype(jnp.int32)
+
+
+def take(a: Array, batch: tuple[int, ...], fits: Array) -> Array:
+    """The entries of these fits, from an array whose leading axes broadcast to the batch."""
+    own = a.shape[: len(batch)]
+    flat = a.reshape(math.prod(own), *a.shape[len(batch) :])
+    return flat if len(flat) == 1 else jnp.take(flat, own_positions(fits, batch, own), 0, mode="clip")
 
 
 def block_count(n: int, block_rows: int) -> int:
@@ -166,7 +187,7 @@ def _kernel_totals(rows: Rows, blocks: int, reading: Pass, plan: Plan, constants
     spread = jax.tree.map(
         lambda a: jnp.repeat(jnp.broadcast_to(a, (*a.shape[:-1], threads // blocks)), blocks, -1), constants
     )
-    model = Chunk.whole(rows)._block(0, 1, 1, True, plan)
+    model = Chunk.whole(rows).block(0, 1, 1, True, plan)
     count = len(jax.eval_shape(lambda: reading.summarise(model, plan, *spread)))
     result = kernels.per_fit(totals, rows, spread, jax.ShapeDtypeStruct((threads, count), plan.dtype))
     return [widened(total.reshape(-1, blocks)) for total in result.T]

@@ -86,9 +86,6 @@ class Design(NamedTuple):
         """Columns of coefficients on Z, about the solution's origin."""
         return moved(columns, self.to_stored)
 
-    def stored_root(self, root: Float[Array, "*batch k k"]) -> Array:
-        return self.stored(root)[(..., *np.triu_indices(root.shape[-1]))]
-
 
 def moved(columns: Float[Array, "*batch k m"], by: Float[Array, "*batch p"]) -> Array:
     """Columns of coefficients, once the origin has moved by so much. Only an intercept's row changes."""

@@ -34,7 +34,7 @@ class ThreadRows(NamedTuple):
     shape: tuple[int, int, int]
     shares_design: bool = False
 
-    def sample(self, positions: Sequence[int]) -> list[Rows]:
+    def sample(self, positions: Sequence[int], plan: Plan) -> list[Rows]:
         return [
             Rows(Entries.of(self._row(self.refs, i)[: self.shape[2]]), _load(self.refs.y.at[:, i]), None)
             for i in positions

@@ -21,36 +21,24 @@ _PLAIN_RSS_LOSS = 1e5
 _POLISHED_INVERSE_LOSS = 2e7
 
 
-def first_look(source: Source, plan: Plan, guarded: bool) -> Solution:
+FURTHER = (Need.GUARD, Need.DOUBLE_WORD, Need.POLISH)
+
+
+def first_look(source: Source, ridge: Array | None, plan: Plan, guarded: bool) -> Solution:
     """One pass in working precision."""
-    return judged(moments(source, plan, guarded=guarded), plan, source.shape[1], guarded, reads_in_place(source))
+    sums = moments(source, plan, guarded=guarded, dense=ridge is not None)
+    return judged(sums, ridge, plan, source.shape[1], guarded, reads_in_place(source))
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "n", "guarded", "unshifted"), inline=True)
-def judged(sums: Moments, plan: Plan, n: int, guarded: bool, unshifted: bool) -> Solution:
-    """judge_plain, with the batch first."""
-
-    def judge(sums: Moments) -> Solution:
-        return batch_first(judge_plain(sums, plan, n, guarded, unshifted))
-
-    if len(sums.zz) < cholesky.LIBRARY_FROM or sums.zz.shape[-1] == 1:
-        return judge(sums)
-    # A library wants each large matrix in one piece of memory, so here the batch stays in front throughout.
-    each = jax.tree.map(
-        lambda a: jnp.moveaxis(jnp.broadcast_to(a, (*a.shape[:-1], len(sums.yy))), -1, 0)[..., None], sums
-    )
-    return jax.tree.map(lambda a: a[:, 0], jax.vmap(judge)(each))
-
-
-def look_again(need: Need, source: Source, plan: Plan, solution: Solution) -> dict[str, Array]:
+def again(need: Need, source: Source, ridge: Array | None, plan: Plan, solution: Solution) -> dict[str, Array]:
     """The fields of the solution that a further look changes."""
     if need == Need.POLISH:
         polished = batch_first(polish.polish(source, plan, batch_last(solution)))
         return {name: getattr(polished, name) for name in polish.CHANGES}
     if need == Need.GUARD:
-        solution = first_look(source, plan, True)
+        solution = first_look(source, ridge, plan, True)
     else:
-        solution = _judge_exact(*exact.exact_moments(source, plan), plan, source.shape[1])
+        solution = _judge_exact(*exact.exact_moments(source, plan), ridge, plan, source.shape[1])
     return {name: field for name, field in solution._asdict().items() if field is not None}
 
 
@@ -59,12 +47,44 @@ def wants(need: Need, solution: Any) -> Any:
     return solution.need >= need.value if need == Need.POLISH else solution.need == need.value
 
 
-def judge_plain(sums: Moments, plan: Plan, n: int, guarded: bool, unshifted: bool) -> Solution:
+@functools.partial(jax.jit, static_argnames=("plan", "n", "guarded", "in_place"), inline=True)
+def judged(sums: Moments, ridge: Array | None, plan: Plan, n: int, guarded: bool, in_place: bool) -> Solution:
+    """judge_plain, with the batch first."""
+
+    def judge(sums: Moments, ridge: Array | None) -> Solution:
+        return batch_first(judge_plain(sums, ridge, plan, n, guarded, in_place))
+
+    if ridge is not None:
+        sums, ridge = _spread((sums, ridge))
+    if len(sums.zz) < cholesky.LIBRARY_FROM or sums.zz.shape[-1] == 1:
+        return judge(sums, ridge)
+    # A library wants each large matrix in one piece of memory, so here the batch stays in front throughout.
+    each = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0)[..., None], _spread((sums, ridge)))
+    return jax.tree.map(lambda a: a[:, 0], jax.vmap(judge)(*each))
+
+
+def _spread(tree: Any) -> Any:
+    """Each fit gets its own copy of what they share."""
+    fits = max(a.shape[-1] for a in jax.tree.leaves(tree))
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], fits)), tree)
+
+
+def _penalty(ridge: Array | None, sums: Moments) -> Array | None:
+    """Of each column of [1, X]. A ridge that is not valid spoils the solution, and the second look names the cause."""
+    if ridge is None:
+        return None
+    return jnp.where(small.position(len(sums.x_origin) + 1) > 0, jnp.where(ridge < 0, np.nan, ridge), 0)
+
+
+def judge_plain(
+    sums: Moments, ridge: Array | None, plan: Plan, n: int, guarded: bool = True, in_place: bool = False
+) -> Solution:
     """Solve plain moments, and decide which look each fit needs next. The batch is last."""
+    unshifted = in_place and not guarded
     noise = max(min(n, plan.block_rows) / 8, 4) * float(jnp.finfo(plan.dtype).eps)
     coef_limit, stderr_limit = (error / noise for error in solver.promise(plan.dtype))
-    solution, loss = solver.solve(sums, plan, noise)
-    if unshifted and not guarded:
+    solution, loss = solver.solve(sums, _penalty(ridge, sums), plan, noise)
+    if unshifted:
         offset = jnp.sqrt(1 + jnp.where(sums.y_origin == 0, 0, sums.nobs * sums.y_origin**2 / sums.yy))
         loss = loss._replace(coef=loss.coef * offset, rss=(loss.rss + 1) * offset)
     loss = settle(loss)
@@ -74,12 +94,15 @@ def judge_plain(sums: Moments, plan: Plan, n: int, guarded: bool, unshifted: boo
         & (loss.inverse + loss.rss <= stderr_limit)
         & (loss.coef <= coef_limit / 2)
     )
-    gain = noise * loss.inverse + polish.residual_gain(plan.dtype, n)
+    residual_gain = polish.residual_gain(plan.dtype, n)
+    gain = noise * loss.inverse + residual_gain
     polishable = (loss.inverse <= min(stderr_limit, _POLISHED_INVERSE_LOSS)) & (loss.coef * gain <= coef_limit / 2)
     # The polish subtracts the first solution's error from the residuals, which must leave a perfect fit's at rounding.
     eps = float(jnp.finfo(plan.dtype).eps)
     polishable &= (loss.rss * noise < 0.1) | (loss.inverse**2 * loss.cancellation <= 16 * eps**2 / noise**3)
-    need = code(done, Need.NOTHING, code(polishable, Need.POLISH, Need.DOUBLE_WORD))
+    if plan.dtype == np.float64:  # a coefficient far below its standard error keeps 13 digits of its own
+        polishable &= (loss.rss * noise >= 0.1) | (loss.inverse * loss.own <= (125 / residual_gain) ** 2)
+    need = code(done, Need.NOTHING, code(polishable & (ridge is None), Need.POLISH, Need.DOUBLE_WORD))
     need = code(loss.constant * noise < 0.1, need, Need.DOUBLE_WORD)
     need = code(solution.status == Status.TOO_FEW_ROWS.value, Need.NOTHING, need)
     need = code(settle(_in_range(sums)), need, Need.DOUBLE_WORD)
@@ -106,33 +129,41 @@ def _in_range(sums: Moments) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "n"))
-def _judge_exact(sums: Moments, survey: exact.Survey, plan: Plan, n: int) -> Solution:
+def _judge_exact(sums: Moments, survey: exact.Survey, ridge: Array | None, plan: Plan, n: int) -> Solution:
     noise = exact.noise(plan.dtype, n)
     coef_limit, stderr_limit = (error / noise for error in solver.promise(plan.dtype))
-    solution, loss = solver.solve(sums, plan, noise)
+    penalty = None
+    if ridge is not None:
+        sums, survey, ridge = _spread((sums, survey, ridge))
+        penalty = _times(_penalty(ridge, sums), -2 * (survey.unit[0] + survey.unit[:-1]))
+    solution, loss = solver.solve(sums, penalty, plan, noise)
     solution = _in_own_units(solution, survey.unit, plan)
     trusted = ((loss.coef <= coef_limit / 2) & (loss.inverse <= stderr_limit / 2)) | (solution.rank == 0)
     status = jnp.where(trusted | (solution.status == Status.TOO_FEW_ROWS), solution.status, Status.ILL_CONDITIONED)
     status = jnp.where(survey.finite & ~small.some(jnp.isinf(solution.coef)), status, Status.NON_FINITE)
     status = jnp.where(survey.negative_weight, Status.INVALID_WEIGHTS, status)
-    need = jnp.where(loss.rss <= stderr_limit / 100, Need.NOTHING, Need.POLISH_RESIDUALS)
+    need = jnp.where((loss.rss <= stderr_limit / 100) | ~trusted, Need.NOTHING, Need.POLISH_RESIDUALS)
+    if ridge is not None:
+        status = jnp.where(ridge < 0, Status.INVALID_WEIGHTS, jnp.where(ridge < np.inf, status, Status.NON_FINITE))
+        need = jnp.zeros_like(need)
     return batch_first(solver.finish(solution, status, need))
 
 
-def _in_own_units(solution: Solution, unit: Array, plan: Plan) -> Solution:
-    def times(x: Array, exponent: Array) -> Array:
-        return x * power_of_two(exponent // 2, plan.dtype) * power_of_two(exponent - exponent // 2, plan.dtype)
+def _times(x: Array, exponent: Array) -> Array:
+    return x * power_of_two(exponent // 2, x.dtype) * power_of_two(exponent - exponent // 2, x.dtype)
 
+
+def _in_own_units(solution: Solution, unit: Array, plan: Plan) -> Solution:
     weight, y = unit[0], unit[-1]
     columns = jnp.where(np.arange(len(unit))[:, None] > 0, unit, 0)
     design = columns[0 if plan.intercept else 1 : -1]
     return solution._replace(
-        coef=times(solution.coef, y - design),
-        shifted_coef=times(solution.shifted_coef, y - design),
-        stderr=times(solution.stderr, -weight - design),
-        root=times(solution.root, (-weight - design)[:, None]),
-        residual_norm=times(solution.residual_norm, y + weight),
-        total_norm=times(solution.total_norm, y + weight),
-        origin=times(solution.origin, columns[1:]),
+        coef=_times(solution.coef, y - design),
+        shifted_coef=_times(solution.shifted_coef, y - design),
+        stderr=_times(solution.stderr, -weight - design),
+        root=_times(solution.root, (-weight - design)[:, None]),
+        residual_norm=_times(solution.residual_norm, y + weight),
+        total_norm=_times(solution.total_norm, y + weight),
+        origin=_times(solution.origin, columns[1:]),
         exponent=solution.exponent + columns + weight,
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxols.core import panels, small
@@ -40,10 +40,11 @@ class Moments(NamedTuple):
         return cls(gram[:-1, :-1], gram[:-1, -1], gram[-1, -1], x_origin, y_origin, _whole(count), rounded(log_weight))
 
 
-def moments(source: Source, plan: Plan, *, guarded: bool) -> Moments:
+def moments(source: Source, plan: Plan, *, guarded: bool, dense: bool = False) -> Moments:
     """Sum the products in one pass.
 
     A pass that is not guarded is faster, but a missing value makes its fit's sums NaN, and many columns get no shift.
+    Few columns give Entries, unless dense.
     """
     _, n, p = source.shape
     if not guarded and p > panels.NARROW and not source.shares_design:
@@ -62,7 +63,7 @@ def moments(source: Source, plan: Plan, *, guarded: bool) -> Moments:
     origin = Entries.of([*x_origin, y_origin])
     totals = source.fold(Pass(_NARROW_TERMS[guarded], True, plan.block_rows, by_row=True), plan, origin)
     upper, counts = totals[: (p + 2) * (p + 3) // 2], totals[(p + 2) * (p + 3) // 2 :]
-    if p > plan.entry_columns:
+    if dense or p > plan.entry_columns:
         gram = small.symmetric(jnp.stack([total.hi for total in upper]))
         return Moments.of(gram, x_origin, y_origin, *(counts or upper[:1]))
     gram = small.symmetric(Entries.of(total.hi for total in upper))
@@ -79,7 +80,7 @@ def origins(source: Source, plan: Plan, positions: tuple[int, int, int]) -> tupl
 
     Shifting by a value of its own makes a constant column exactly zero. A poor choice costs time, not digits.
     """
-    sample = source.sample(positions)
+    sample = source.sample(positions, plan)
     x = each(_middle_value, *(row.X if isinstance(row.X, Entries) else row.X.T.astype(plan.dtype) for row in sample))
     return small.settle((x, _middle_value(*(row.y.astype(plan.dtype) for row in sample))))
 
@@ -144,9 +145,9 @@ def _unshifted_sums(block: Block, plan: Plan) -> list[Pair]:
         totals = jnp.stack(panels.panel_totals(terms, per_pass=82))
         by_one, by_y = totals[::2], totals[1::2]
     else:
-        ends = panels.side_by_side([jnp.ones_like(y), y])
-        products = panels.side_by_side([panels.einsum("fbni,fbnj->fbij", ends, panel) for panel in (X, y)])
-        by_one, by_y = jnp.moveaxis(products, (2, 3), (0, 1))
+        zero = np.zeros((), plan.dtype)
+        totals = [lax.reduce((a, a * y), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (2,)) for a in (X, y)]
+        by_one, by_y = (jnp.moveaxis(jnp.concatenate(parts, -1), -1, 0) for parts in zip(*totals, strict=True))
     by_one = small.join(X.shape[2], by_one)
     xx = jnp.pad(panels.gram(([X], [X])), ((1, 0), (1, 0), (0, 0), (0, 0)))
     first = np.arange(len(xx))[:, None, None] == 0

@@ -37,7 +37,7 @@ class Block(NamedTuple):
     def used(self) -> Array:
         """Which rows count: those with no NaN and a weight other than zero."""
         known = [a == a for a in (*self.columns, self.weight) if a is not None]  # faster in a fused sum than isnan
-        use = functools.reduce(jnp.logical_and, [a.all(-1, keepdims=True) if is_wide(a) else a for a in known])
+        use = every(known)
         return use if self.weight is None else use & (self.weight != 0)
 
 
@@ -55,8 +55,21 @@ def per_panel(values: Float[Array, "columns fits *blocks"], model: Panels) -> li
     return jnp.split(jnp.moveaxis(values, 0, -1), np.cumsum([panel.shape[-1] for panel in model])[:-1], -1)
 
 
+def every(conditions: Panels) -> Array:
+    """For each row, whether all columns meet their condition."""
+    return functools.reduce(jnp.logical_and, [a.all(-1, keepdims=True) if is_wide(a) else a for a in conditions])
+
+
 def row_sum(terms: Panels) -> Array:
     return functools.reduce(jnp.add, [a.sum(-1, keepdims=True) if is_wide(a) else a for a in terms])
+
+
+def times_triangular(columns: Panels, matrix: Float[Array, "k k fits"]) -> Panels:
+    """The columns times each fit's upper triangular matrix."""
+    if is_wide(columns[0]):
+        return [einsum("fbni,ijf->fbnj", side_by_side(columns), matrix)]
+    factors = [per_panel(matrix[: j + 1, j], columns) for j in range(len(columns))]
+    return [row_sum([a * factor for a, factor in zip(columns, own, strict=False)]) for own in factors]
 
 
 def side_by_side(panels: Panels) -> Array:

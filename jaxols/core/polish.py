@@ -71,7 +71,8 @@ def _grid(solution: Solution, plan: Plan) -> tuple[_Grid, _Start]:
     unit = settle(exponent_above(total(abs(combination))) - bits)
     combination = combination * power_of_two(-unit, dtype)
     # The residual norm from the moments may be all rounding, so its bound allows for that.
-    bound = solution.residual_norm * power_of_two(-unit - exponent[-1] - root_weight, dtype) + 2.0 ** (bits + 6)
+    rounding = power_of_two(jnp.where(solution.need == Need.POLISH.value, bits + 6, bits - 7), dtype)
+    bound = solution.residual_norm * power_of_two(-unit - exponent[-1] - root_weight, dtype) + rounding
     to_grid = settle(bits - _HEADROOM - exponent_above(bound))
     factors = power_of_two(jnp.stack([to_grid, -2 * root_weight]), dtype)
     return settle((

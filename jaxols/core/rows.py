@@ -17,21 +17,23 @@ from jaxols.core.pair import Pair
 
 KERNEL_THREADS = 128
 
+_broadcast_shapes = functools.lru_cache(np.broadcast_shapes)
+
 
 class Plan(NamedTuple):
     """What is fixed when a solver is compiled."""
 
     intercept: bool
     dtype: np.dtype
-    input_eps: float  # the relative spacing of the numbers that X came in; 0 for integers
+    input_eps: float  # of X
     platform: str
     kernels: bool
+    row_axes: tuple = ()  # the mesh axes over which the rows are spread, inside shard_map
 
     @staticmethod
     @functools.cache
     def of(intercept: bool, dtype: np.dtype, x_dtype: np.dtype, platform: str) -> Plan:
-        input_eps = float(jnp.finfo(x_dtype).eps) if jnp.issubdtype(x_dtype, jnp.floating) else 0.0
-        return Plan(intercept, dtype, input_eps, platform, platform == "gpu" and _kernels_run_here())
+        return Plan(intercept, dtype, input_eps(x_dtype), platform, platform == "gpu" and _kernels_run_here())
 
     @property
     def chunk_elements(self) -> int:
@@ -54,11 +56,11 @@ class Rows(NamedTuple):
 
     X: Shaped[Array, "*#batch n p"]
     y: Shaped[Array, "*#batch n"]
-    weights: Shaped[Array, "*#batch n"] | None
+    weights: Shaped[Array, "*#batch n"] | None = None
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return np.broadcast_shapes(*(a.shape[: self.y.ndim - 1] for a in self if a is not None))
+        return _broadcast_shapes(*(a.shape[: self.y.ndim - 1] for a in self if a is not None))
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -68,6 +70,18 @@ class Rows(NamedTuple):
     @property
     def shares_design(self) -> bool:
         return math.prod(self.X.shape[:-2]) == 1 < math.prod(self.y.shape[:-1])
+
+
+class Problem(NamedTuple):
+    """Rows, and a penalty that has as many batch axes and broadcasts with them."""
+
+    rows: Rows
+    ridge: Shaped[Array, "*#batch"] | None = None
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        batch = self.rows.batch_shape
+        return batch if self.ridge is None else _broadcast_shapes(batch, self.ridge.shape)
 
 
 class Pass(NamedTuple):
@@ -94,7 +108,7 @@ class Source(Protocol):
     @property
     def shares_design(self) -> bool: ...
 
-    def sample(self, positions: Sequence[int]) -> list[Rows]:
+    def sample(self, positions: Sequence[int], plan: Plan) -> list[Rows]:
         """The rows at these positions, each as X (fits, p) and y (fits,)."""
 
     def fold(self, reading: Pass, plan: Plan, *constants: Any) -> Any:
@@ -107,6 +121,11 @@ def merge(a: Any, b: Any) -> Any:
 
 def on_summaries(function: Callable[..., Any], *summaries: Any) -> Any:
     return jax.tree.map(function, *summaries, is_leaf=lambda a: isinstance(a, Pair))
+
+
+def input_eps(dtype: np.dtype) -> float:
+    """The relative spacing of numbers of this type; 0 for integers, which are exact."""
+    return float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0.0
 
 
 def _kernels_run_here() -> bool:

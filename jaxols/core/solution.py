@@ -30,7 +30,7 @@ class Status(enum.IntEnum):
     NON_FINITE = 3
     """A row that is used holds an infinity, or the coefficients overflow."""
     INVALID_WEIGHTS = 4
-    """A weight is negative."""
+    """A weight is negative, or a ridge penalty that was not known before the fit ran."""
     ILL_CONDITIONED = 5
     """Fewer digits can be trusted than OK promises. The estimates are the best available."""
 
@@ -70,6 +70,9 @@ class Solution(NamedTuple):
     root: Float[Array, "*batch k*(k+1)//2"]  # its upper triangle, row by row
     kept: Bool[Array, "*batch k"]
     log_weight: Float[Array, "*batch"] | None = None  # the sum of the logarithms of the weights
+    meat: Float[Array, "*batch k*(k+1)//2"] | None = None  # the covariance is sigma² root meat root'; None for identity
+    effective_df: Float[Array, "*batch"] | None = None  # takes the place of nobs - rank under a ridge penalty
+    test_df: Float[Array, "*batch"] | None = None  # of t statistics, where that differs from the residuals'
 
 
 def code(condition: Any, this: Any, otherwise: Any) -> Any:
@@ -85,7 +88,8 @@ def batch_last(solution: Solution) -> Solution:
     """Move the batch behind the other axes, where arithmetic on small matrices vectorises, and unpack root."""
     ndim = solution.status.ndim
     solution = jax.tree.map(lambda a: jnp.moveaxis(a, range(ndim), range(-ndim, 0)), solution)
-    return solution._replace(root=small.triangular(solution.root))
+    meat = None if solution.meat is None else small.symmetric(solution.meat)
+    return solution._replace(root=small.triangular(solution.root), meat=meat)
 
 
 def batch_first(solution: Solution) -> Solution:
@@ -105,24 +109,46 @@ def batch_first(solution: Solution) -> Solution:
 
 
 def packed(solution: Solution) -> Solution:
-    return solution._replace(root=small.upper(solution.root))
+    return solution._replace(
+        root=small.upper(solution.root), meat=None if solution.meat is None else small.upper(solution.meat)
+    )
 
 
 def full_root(solution: Solution) -> Float[Array, "*batch k k"]:
     return jnp.moveaxis(small.triangular(jnp.moveaxis(solution.root, -1, 0)), (0, 1), (-2, -1))
 
 
+def upper(matrix: Float[Array, "*batch k k"]) -> Float[Array, "*batch k*(k+1)//2"]:
+    return matrix[(..., *np.triu_indices(matrix.shape[-1]))]
+
+
+def full_meat(solution: Solution) -> Float[Array, "*batch k k"]:
+    if solution.meat is None:
+        return jnp.eye(solution.coef.shape[-1], dtype=solution.coef.dtype)
+    return jnp.moveaxis(small.symmetric(jnp.moveaxis(solution.meat, -1, 0)), (0, 1), (-2, -1))
+
+
+def residual_df(solution: Solution) -> Array:
+    """As a float, and 0 for a fit without estimates."""
+    df = solution.nobs - solution.rank if solution.effective_df is None else solution.effective_df
+    where = jnp.where if isinstance(df, jax.Array) else np.where
+    return where(has_estimates(solution.status), df, 0).astype(solution.residual_norm.dtype)
+
+
 @functools.cache
-def shapes(batch: tuple[int, ...], p: int, intercept: bool, dtype: np.dtype, weighted: bool) -> Solution:
+def shapes(
+    batch: tuple[int, ...], p: int, intercept: bool, dtype: np.dtype, weighted: bool, ridge: bool = False
+) -> Solution:
     """The shape and type of each field."""
     k = p + intercept
     lengths = {"coef": k, "stderr": k, "origin": p + 1, "exponent": p + 2, "shifted_coef": k, "kept": k}
-    lengths["root"] = k * (k + 1) // 2
+    lengths["root"] = lengths["meat"] = k * (k + 1) // 2
     fields = {
         name: jax.ShapeDtypeStruct((*batch, lengths[name]) if name in lengths else batch, _OTHER_TYPES.get(name, dtype))
         for name in Solution._fields
     }
-    return Solution(**(fields if weighted else fields | {"log_weight": None}))  # type: ignore[arg-type]
+    absent = {"log_weight": not weighted, "meat": not ridge, "effective_df": not ridge, "test_df": True}
+    return Solution(**{name: field for name, field in fields.items() if not absent.get(name)})  # type: ignore[arg-type]
 
 
 _OTHER_TYPES = {
@@ -141,8 +167,8 @@ def unshifted(root: Small, x_origin: Small) -> Small:
 
 def with_inference(solution: Solution, unit_error: Small) -> Solution:
     """Fill in stderr and r2 from the norms. The batch is last."""
-    df = solution.nobs - solution.rank
-    sigma = solution.residual_norm / jnp.sqrt(jnp.maximum(df, 1).astype(solution.residual_norm.dtype))
+    df = residual_df(solution)
+    sigma = solution.residual_norm / jnp.sqrt(small.nonzero(df))
     unexplained = solution.residual_norm / small.nonzero(solution.total_norm)
     return solution._replace(
         stderr=where((df > 0) & (solution.coef == solution.coef), sigma * unit_error, np.nan),
@@ -154,4 +180,11 @@ def refreshed(solution: Solution) -> Solution:
     """Work out stderr and r2 anew from root and the norms. The batch is last."""
     size = power_of_two(solution.exponent[-1 - len(solution.root) : -1], solution.root.dtype)  # keeps squares in range
     scaled = unshifted(where(solution.kept, solution.root, 0), solution.origin[:-1]) * size[:, None]
-    return with_inference(solution, small.sqrt(small.nonzero(small.total(scaled**2, 1))) / size)
+    if solution.meat is None:
+        return with_inference(solution, small.sqrt(small.nonzero(small.total(scaled**2, 1))) / size)
+    variance = small.total(small.total(scaled[:, :, None] * solution.meat, 1) * scaled, 1)
+    # Rounding may leave a variance of zero just below it.
+    floor = -64 * jnp.finfo(size.dtype).eps * small.total(scaled**2 * abs(small.diagonal(solution.meat)), 1)
+    defined = (variance >= floor) & (True if solution.test_df is None else solution.test_df > 0)
+    solution = with_inference(solution, where(variance > 0, small.sqrt(small.nonzero(variance)), 0) / size)
+    return solution._replace(stderr=where(defined, solution.stderr, np.nan))

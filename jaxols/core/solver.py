@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxols.core import cholesky, small
+from jaxols.core import cholesky, ridge, small
 from jaxols.core.entries import each
 from jaxols.core.moments import Moments
 from jaxols.core.pair import Pair, exponent_above, rounded
@@ -23,6 +23,7 @@ class Losses(NamedTuple):
     inverse: Array  # into the inverse Gram matrix
     coef: Array  # into the coefficients, on the scales by which OK's promise is measured
     rss: Array
+    own: Array  # the greatest square of a standard error over its own coefficient, times df
     cancellation: Array  # the squares of the fitted terms over those of y
     constant: Array  # into the test of whether the columns span a constant
 
@@ -32,10 +33,10 @@ def promise(dtype: Any) -> tuple[float, float]:
     return (1e-9, 1e-6) if dtype == np.float64 else (1e-3, 1e-3)
 
 
-def solve(moments: Moments, plan: Plan, noise: float) -> tuple[Solution, Losses]:
+def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> tuple[Solution, Losses]:
     """Solve the normal equations, whose entries have the relative error noise and squares that are in range.
 
-    The batch is last. stderr is that for sigma = 1, until finish completes the solution.
+    penalty is the ridge penalty of each column of [1, X]. The batch is last. stderr is that for sigma = 1, until finish completes the solution.
     """
     zz, zy, yy, x_origin, y_origin, nobs, log_weight = moments
     eps, tiny = float(jnp.finfo(plan.dtype).eps), 4 * float(jnp.finfo(plan.dtype).tiny)
@@ -52,7 +53,8 @@ def solve(moments: Moments, plan: Plan, noise: float) -> tuple[Solution, Losses]
     is_slope = small.position(len(square)) > 0
     slack = noise * square + plan.input_eps**2 * where(is_slope, x.raw, 0.0)  # squared
 
-    factor = cholesky.factorise(zz[first:, first:], slack[first:])
+    gram = zz[first:, first:]
+    factor = cholesky.factorise(gram if penalty is None else ridge.penalised(gram, penalty[first:]), slack[first:])
     shifted_coef, rss = settle(cholesky.regress(factor, zy[first:], yy))
     kept = factor.kept
     root = rounded(factor.V) * settle(sqrt(rounded(factor.precision)))
@@ -69,13 +71,22 @@ def solve(moments: Moments, plan: Plan, noise: float) -> tuple[Solution, Losses]
     else:
         centred, constant_loss = _spans_constant(factor, zz, x, square, slack)
         tss, vif = where(centred, tss, rounded(yy)), greatest(inflation)
+    stderr_variance, shrunk, df = raw_variance, None, nobs - small.count(kept)
+    if penalty is not None:
+        shrunk = ridge.shrinkage(factor, gram, nobs, unshifted(root, x_origin), root, sqrt(square[first:]))
+        is_shrunk = small.some(penalty > 0)
+        stderr_variance, df = (
+            shrunk.variance,
+            where(is_shrunk & (nobs > plan.intercept), shrunk.df, where(is_shrunk, 0, df)),
+        )
+        rss = rss - total(shifted_coef * penalty[first:] * shifted_coef)
     root, determined, decided = _with_null_vectors(root, factor, slack[first:] + tiny, x_origin, raw_variance, variance)
 
     rank, vif = small.count(kept), maximum(vif, 1.0)
-    not_zero = small.count((x.raw > 16 * noise * (x.shifted + x.offset))[first:])
+    not_zero = small.count(((x.raw > 16 * noise * (x.shifted + x.offset)) & (penalty is None or penalty == 0))[first:])
     status = code(rank < len(kept), Status.RANK_DEFICIENT, Status.OK)
     status = settle(code(nobs < maximum(not_zero, 1), Status.TOO_FEW_ROWS, status))
-    rss = where(nobs > rank, maximum(rounded(rss), 0), 0)
+    rss = where(df > 0, maximum(rounded(rss), 0), 0)
 
     inverse_loss = settle(where(decided, maximum(greatest(inflation), 1), np.inf))
     terms = settle(total(rounded(shifted_coef) * square[first:] * rounded(shifted_coef)) + y_square)
@@ -84,10 +95,11 @@ def solve(moments: Moments, plan: Plan, noise: float) -> tuple[Solution, Losses]
         _relative(error, terms, coef, x.centred[first:], maximum(y.centred, floor)),
         _relative(error, terms, coef, x.raw[first:], maximum(y.raw, floor)),
     )
-    rss_loss = where((terms > 0) & (nobs > rank), (terms + sqrt(inverse_loss) * y_square / 4) / rss, 0)
+    rss_loss = where((terms > 0) & (df > 0), (terms + sqrt(inverse_loss) * y_square / 4) / rss, 0)
+    own_loss = greatest(error * rss / nonzero(coef**2))
     solution = Solution(
         coef=where(determined, coef, np.nan),
-        stderr=sqrt(raw_variance),
+        stderr=sqrt(stderr_variance),
         r2=rss,
         nobs=nobs,
         rank=rank,
@@ -104,13 +116,18 @@ def solve(moments: Moments, plan: Plan, noise: float) -> tuple[Solution, Losses]
         kept=kept,
         log_weight=log_weight,
     )
-    return solution, Losses(inverse_loss, sqrt(coef_loss), rss_loss, terms / nonzero(y.raw), constant_loss)
+    if shrunk is not None:
+        solution = solution._replace(meat=shrunk.meat, effective_df=df)
+        inverse_loss = maximum(inverse_loss, where(is_shrunk & (nobs > plan.intercept), shrunk.loss, 0))
+    return solution, Losses(inverse_loss, sqrt(coef_loss), rss_loss, own_loss, terms / nonzero(y.raw), constant_loss)
 
 
 def finish(solution: Solution, status: Array, need: Array) -> Solution:
     """Blank the fits that have no estimates, and turn unit errors into standard errors."""
     good = settle(has_estimates(status))
-    blank = {name: where(good, getattr(solution, name), 0) for name in _WORKING_FIELDS}
+    blank = {
+        name: where(good, getattr(solution, name), 0) for name in _WORKING_FIELDS if getattr(solution, name) is not None
+    }
     solution = solution._replace(
         coef=where(good, solution.coef, np.nan),
         cond=where(good, solution.cond, np.nan),
@@ -122,7 +139,7 @@ def finish(solution: Solution, status: Array, need: Array) -> Solution:
     return with_inference(solution, solution.stderr)
 
 
-_WORKING_FIELDS = ("rank", "residual_norm", "total_norm", "shifted_coef", "root")
+_WORKING_FIELDS = ("rank", "residual_norm", "total_norm", "shifted_coef", "root", "meat", "effective_df")
 
 
 def intercept(shifted_coef: Small, x_origin: Small, y_origin: Array) -> Small:

@@ -8,13 +8,17 @@ import numpy as np
 
 from jaxols.arrays import inputs
 from jaxols.core import derivative, primitive
-from jaxols.core.rows import Rows
-from jaxols.core.solution import Solution, shapes
+from jaxols.core.rows import Problem, Rows
+from jaxols.core.solution import Solution
 from jaxols.estimators import host, single
+from jaxols.inference import covariance, sandwich
+from jaxols.inference.covariance import Covariance
 from jaxols.result import Fit
 
 
-def fit(X: Any, y: Any, *, intercept: bool = True, weights: Any = None) -> Fit:
+def fit(
+    X: Any, y: Any, *, intercept: bool = True, weights: Any = None, cov: Covariance = "classical", ridge: Any = 0.0
+) -> Fit:
     """Fit y on the columns of X by least squares, once for each index of the leading axes.
 
     Args:
@@ -22,6 +26,8 @@ def fit(X: Any, y: Any, *, intercept: bool = True, weights: Any = None) -> Fit:
         y: The responses, (..., n). A DataFrame holds one response in each column.
         intercept: Whether to add a constant, whose coefficient comes first.
         weights: Multiply the squared residuals, (..., n). A row of weight zero is left out.
+        cov: "classical", "HC0" to "HC3", `HAC(lags)` or `Cluster(ids)`.
+        ridge: Adds ridge * sum(slopes**2) to the loss. An array broadcasts against the batch.
 
     Rows with a NaN are left out of their own fit. Bad data never raises: see `Fit.status`.
 
@@ -29,41 +35,52 @@ def fit(X: Any, y: Any, *, intercept: bool = True, weights: Any = None) -> Fit:
     array([[ 1.,  2.],
            [ 2., -1.]])
     """
-    return _fit(inputs.as_rows(X, y, weights), intercept, line=False)
+    return _fit(X, y, intercept, weights, cov, ridge, line=False)
 
 
-def fit_line(x: Any, y: Any, *, intercept: bool = True, weights: Any = None) -> Fit:
+def fit_line(
+    x: Any, y: Any, *, intercept: bool = True, weights: Any = None, cov: Covariance = "classical", ridge: Any = 0.0
+) -> Fit:
     """Fit a straight line to each pair of series. x and y are (..., n); the rest is as in `fit`."""
-    return _fit(inputs.as_rows(x, y, weights, line=True), intercept, line=True)
+    return _fit(x, y, intercept, weights, cov, ridge, line=True)
 
 
-def _fit(rows: Rows, intercept: bool, line: bool) -> Fit:
+def _fit(X: Any, y: Any, intercept: bool, weights: Any, cov: Covariance, ridge: Any, line: bool) -> Fit:
+    problem = inputs.as_problem(inputs.as_rows(X, y, weights, line=line), ridge)
     intercept = inputs.check_flag("intercept", intercept)
-    if rows.X.shape[-1] == 0 and not intercept:
-        raise ValueError(f"X of shape {rows.X.shape} has no columns, and intercept=False leaves nothing to fit.")
-    return Fit(solve(rows, intercept), line)
+    if problem.rows.X.shape[-1] == 0 and not intercept:
+        raise ValueError(
+            f"X of shape {problem.rows.X.shape} has no columns, and intercept=False leaves nothing to fit."
+        )
+    if isinstance(cov, str) and cov == "classical":
+        return Fit(solve(problem, intercept), line)
+    kind = covariance.resolve(cov, problem.batch_shape, problem.rows.shape[1], X=X, y=y)
+    return Fit(sandwich.robust(solve(problem, intercept), problem.rows, kind), line, kind.name)
 
 
-def solve(rows: Rows, intercept: bool) -> Solution:
-    """Solve checked rows, wherever they are."""
-    if (solution := single.solve(rows, intercept)) is not None:
+def solve(problem: Problem, intercept: bool) -> Solution:
+    """Solve a checked problem, wherever its arrays are."""
+    rows, ridge = problem
+    if ridge is None and (solution := single.solve(rows, intercept)) is not None:
         return solution
-    dtype, is_host = inputs.working_type(*rows), inputs.on_host(*rows)
-    if rows.y.size == 0 or 0 in rows.X.shape[:-1] or (rows.weights is not None and rows.weights.size == 0):
-        return _solve_empty(rows, intercept, dtype, np if is_host else jnp)
-    if is_host:
-        return host.solve(rows, intercept, dtype)
-    traced = inputs.is_traced(rows)
+    dtype, is_host = inputs.working_type(*rows), inputs.on_host(*rows, ridge)
+    traced = inputs.is_traced(problem)
+    dtype = jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
     with inputs.Scope(dtype, traced=traced):
-        rows = Rows(*map(inputs.to_device, Rows._fields, rows))
-        return (derivative.solve if traced else primitive.solve)(rows, intercept, dtype)
+        problem = Problem(rows, None if ridge is None else ridge.astype(dtype))
+        if 0 in problem.batch_shape or rows.shape[1] == 0:
+            return _solve_empty(problem, intercept, dtype, np if is_host else jnp)
+        if is_host and problem.batch_shape == rows.batch_shape:
+            return host.solve(problem, intercept, dtype)
+        solution = (derivative.solve if traced else primitive.solve)(inputs.to_device(problem), intercept, dtype)
+    return jax.tree.map(np.array, solution) if is_host else solution
 
 
-def _solve_empty(rows: Rows, intercept: bool, dtype: np.dtype, xp: Any) -> Solution:
+def _solve_empty(problem: Problem, intercept: bool, dtype: np.dtype, xp: Any) -> Solution:
     """No fits give an empty solution, and no rows what one missing row gives."""
-    batch, p = rows.batch_shape, rows.X.shape[-1]
-    with inputs.Scope(dtype):
-        if 0 in batch:
-            return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), shapes(batch, p, intercept, dtype, False))
-        missing = xp.full((*batch, 1), np.nan, dtype)
-        return solve(Rows(xp.zeros((*batch, 1, p), dtype), missing, None), intercept)
+    batch, p = problem.batch_shape, problem.rows.shape[2]
+    if 0 in batch:
+        return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), primitive.result_shapes(problem, intercept, dtype))
+    return solve(
+        problem._replace(rows=Rows(xp.zeros((*batch, 1, p), dtype), xp.full((*batch, 1), np.nan, dtype))), intercept
+    )

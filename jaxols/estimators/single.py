@@ -56,7 +56,7 @@ def _judge(p: int, intercept: bool, length_bits: int, weighted: bool) -> tuple[C
         sums = Moments(
             gram[:-1, :-1], gram[:-1, -1], gram[-1, -1], origin[:-1], origin[-1], nobs, log_weight if weighted else None
         )
-        return jax.tree.leaves(packed(looks.judge_plain(sums, plan, 2**length_bits, guarded=True, unshifted=False)))
+        return jax.tree.leaves(packed(looks.judge_plain(sums, None, plan, 2**length_bits)))
 
     with jax.core.eval_context(), jax.enable_x64(True):
         function = scalars.in_python(judge, np.int32, *[np.float64] * (p + 2 + (p + 2) ** 2))

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxols.core.design import moved
 from jaxols.core.panels import einsum
-from jaxols.core.solution import Solution, full_root, has_estimates
+from jaxols.core.solution import Solution, full_meat, full_root, has_estimates, residual_df
 from jaxols.inference.distributions import t_critical, t_two_sided
 
 
@@ -21,17 +21,17 @@ def rss(solution: Solution, xp: Any) -> Array:
 
 
 def sigma(solution: Solution, xp: Any) -> Array:
-    df = _df_resid(solution)
+    df = residual_df(solution)
     return xp.where(df > 0, solution.residual_norm / xp.sqrt(xp.where(df > 0, df, 1)), math.nan)
 
 
 def adj_r2(solution: Solution, xp: Any) -> Array:
-    df, df_total = _df_resid(solution), _float(solution, solution.nobs - solution.centred)
+    df, df_total = residual_df(solution), _float(solution, solution.nobs - solution.centred)
     return xp.where(df > 0, 1 - df_total / xp.where(df > 0, df, 1) * (1 - solution.r2), math.nan)
 
 
 def fstat(solution: Solution, xp: Any) -> Array:
-    df, df_model = _df_resid(solution), _float(solution, solution.rank - solution.centred)
+    df, df_model = residual_df(solution), parameters(solution) - solution.centred
     defined = (df > 0) & (df_model > 0) & (solution.total_norm > 0)
     exact = solution.residual_norm == 0
     explained = (solution.total_norm / xp.where(exact, 1, solution.residual_norm)) ** 2 - 1
@@ -47,13 +47,11 @@ def loglik(solution: Solution, xp: Any) -> Array:
 
 
 def aic(solution: Solution, xp: Any) -> Array:
-    return 2 * (_float(solution, solution.rank) - loglik(solution, xp))
+    return 2 * (parameters(solution) - loglik(solution, xp))
 
 
 def bic(solution: Solution, xp: Any) -> Array:
-    return xp.log(_float(solution, xp.maximum(solution.nobs, 1))) * _float(solution, solution.rank) - 2 * loglik(
-        solution, xp
-    )
+    return xp.log(_float(solution, xp.maximum(solution.nobs, 1))) * parameters(solution) - 2 * loglik(solution, xp)
 
 
 def tvalue(solution: Solution, xp: Any) -> Array:
@@ -70,32 +68,46 @@ def ratio(estimate: Array, error: Array, xp: Any = jnp) -> Array:
     )
 
 
+def t_df(solution: Solution, xp: Any = jnp) -> Array:
+    """The degrees of freedom of t statistics."""
+    return residual_df(solution) if solution.test_df is None else solution.test_df
+
+
 @jax.jit
 def pvalue(operands: tuple[Array, Array, Array]) -> Array:
     estimate, error, df = operands
-    return t_two_sided(ratio(estimate, error), df[..., None].astype(estimate.dtype))
+    return t_two_sided(ratio(estimate, error), df[..., None])
 
 
 @jax.jit
 def interval(operands: tuple[Array, Array, Array, Array]) -> Array:
     estimate, error, df, alpha = operands
     defined = ~jnp.isnan(error) & (df[..., None] > 0)
-    critical = t_critical(alpha, jnp.where(df > 0, df, 1).astype(estimate.dtype))
-    half = critical[..., None] * jnp.where(defined, error, 0)
+    half = t_critical(alpha, jnp.where(df > 0, df, 1))[..., None] * jnp.where(defined, error, 0)
     return jnp.where(defined[..., None], jnp.stack([estimate - half, estimate + half], -1), math.nan)
 
 
 @jax.jit
 def covariance(solution: Solution) -> Array:
     defined = ~jnp.isnan(solution.stderr)
-    root = moved(jnp.where(solution.kept[..., None, :], full_root(solution), 0), -solution.origin[..., :-1])
-    root = root * jnp.nan_to_num(sigma(solution, jnp))[..., None, None]
-    return jnp.where(defined[..., None] & defined[..., None, :], einsum("...ij,...kj->...ik", root, root), math.nan)
+    root = moved(scaled_root(solution), -solution.origin[..., :-1])
+    cov = einsum("...ij,...kj->...ik", with_meat(root, solution), root)
+    return jnp.where(defined[..., None] & defined[..., None, :], cov, math.nan)
 
 
-def _df_resid(solution: Solution) -> Array:
-    """0 for a fit without estimates."""
-    return _float(solution, (solution.nobs - solution.rank) * has_estimates(solution.status))
+def scaled_root(solution: Solution) -> Array:
+    """sigma times the kept columns of root; 0 where there is no sigma."""
+    spread = jnp.nan_to_num(sigma(solution, jnp))
+    return jnp.where(solution.kept[..., None, :], full_root(solution), 0) * spread[..., None, None]
+
+
+def with_meat(rows: Array, solution: Solution) -> Array:
+    return rows if solution.meat is None else einsum("...ij,...jk->...ik", rows, full_meat(solution))
+
+
+def parameters(solution: Solution) -> Array:
+    """The rank, or what a penalty leaves of it."""
+    return _float(solution, solution.nobs) - residual_df(solution)
 
 
 def _float(solution: Solution, count: Array) -> Array:

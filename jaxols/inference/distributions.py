@@ -1,7 +1,7 @@
-"""Student's t distribution, accurate in the far tails and for any degrees of freedom.
+"""The t and F distributions, accurate in the far tails and for any degrees of freedom.
 
-JAX's incomplete beta function loses digits at large degrees of freedom, and its loop is slow. These are closed
-formulas without branches, so they vectorise and have derivatives in both arguments.
+JAX's incomplete beta function loses digits at large degrees of freedom, and its loop is slow. These formulas
+take a fixed number of steps, so they vectorise and have derivatives by the degrees of freedom too.
 """
 
 import math
@@ -50,6 +50,25 @@ def t_critical(alpha: Array, df: Array) -> Array:
 
     w = lax.fori_loop(0, _NEWTON_STEPS, newton, -ndtri(alpha / 2) / jnp.sqrt(2 * jnp.maximum(a - 0.25, a * 0.75)))
     return jnp.where(df > 0, jnp.sqrt(2 * a * jnp.expm1(w**2)), jnp.nan)
+
+
+def f_tail(f: Array, df1: Array, df2: Array, most: int) -> Array:
+    """P(F > f), where df1 is a whole number up to most. NaN where f is, or a df is not positive."""
+    valid, ordinary = (f == f) & (df1 > 0) & (df2 > 0), (f > 1e-30) & (f < jnp.inf)
+    a, is_odd = jnp.where(df2 > 0, df2, 1) / 2, df1 % 2 == 1
+    odds = jnp.where(ordinary, f, 1) * jnp.maximum(df1, 1) / (2 * a)
+    u, log_rest = jnp.log1p(odds), -jnp.log1p(1 / odds)
+    # From I_x(a, 1/2) or I_x(a, 1), each step in b adds x**a (1-x)**b / (b B(a, b)).
+    half, inverse_beta = _tail(jnp.sqrt(u), a)
+    first = jnp.where(is_odd, 0.5, 1).astype(u.dtype)
+
+    def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (p, log_term), b = state, first + i
+        return p + jnp.where(2 * b < df1, jnp.exp(log_term), 0), log_term + log_rest + jnp.log((a + b) / (b + 1))
+
+    log_term = -a * u + first * log_rest + jnp.log(jnp.where(is_odd, inverse_beta, a) / first)
+    p, _ = lax.fori_loop(0, (most - 1) // 2, step, (jnp.where(is_odd, half, jnp.exp(-a * u)), log_term))
+    return jnp.where(valid, jnp.where(ordinary, jnp.minimum(p, 1), jnp.where(f < 1, 1, 0)), jnp.nan)
 
 
 def _tail(w: Array, a: Array) -> tuple[Array, Array]:

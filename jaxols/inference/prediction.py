@@ -10,13 +10,38 @@ from jaxtyping import Bool, Float
 from jaxols.core.pair import minus, power_of_two
 from jaxols.core.panels import einsum
 from jaxols.core.solution import Solution, full_root, has_estimates
+from jaxols.inference import classical
 
 
 @jax.jit
 def predict(operands: tuple[Solution, Array]) -> Array:
     solution, X = operands
     Z, defined = shifted_rows(solution, X)
-    return jnp.where(defined, _above_origin(solution, Z) + solution.origin[..., -1:], math.nan)
+    return jnp.where(defined, above_origin(solution, Z) + solution.origin[..., -1:], math.nan)
+
+
+@jax.jit
+def interval(operands: tuple[Solution, Array, Array | None, Array]) -> Array:
+    """For the mean at each row or, given their weights, for new observations."""
+    solution, X, weights, alpha = operands
+    Z, defined = shifted_rows(solution, X)
+    variance = variance_of(solution, Z)
+    defined &= variance >= 0
+    if weights is not None:
+        defined &= weights > 0
+        variance += jnp.nan_to_num(classical.sigma(solution, jnp))[..., None] ** 2 / jnp.where(weights > 0, weights, 1)
+    error = jnp.where(defined, root_of(variance), math.nan)
+    return classical.interval((predict((solution, X)), error, classical.t_df(solution), alpha))
+
+
+def variance_of(solution: Solution, Z: Array) -> Float[Array, "*batch m"]:
+    """The variances of combinations of the shifted coefficients."""
+    turned = einsum("...mk,...kj->...mj", Z, classical.scaled_root(solution))
+    return (classical.with_meat(turned, solution) * turned).sum(-1)
+
+
+def root_of(variance: Array) -> Array:
+    return jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
 
 
 @jax.jit
@@ -24,7 +49,7 @@ def residuals(operands: tuple[Solution, Array, Array]) -> Array:
     solution, X, y = operands
     Z, defined = shifted_rows(solution, X)
     shifted_y = minus(y, solution.origin[..., -1:].astype(_widest(solution, y)))
-    return jnp.where(defined & (y == y), shifted_y - _above_origin(solution, Z), math.nan)
+    return jnp.where(defined & (y == y), shifted_y - above_origin(solution, Z), math.nan)
 
 
 def shifted_rows(solution: Solution, X: Array) -> tuple[Float[Array, "*batch m k"], Bool[Array, "*batch m"]]:
@@ -43,15 +68,19 @@ def shifted_rows(solution: Solution, X: Array) -> tuple[Float[Array, "*batch m k
 
 
 def _in_span(solution: Solution, Z: Array) -> Array:
-    """Whether the rows obey the dependencies among the columns as closely as the data did, given their distance."""
+    one_row = jnp.sqrt(solution.nobs.astype(Z.dtype)) * power_of_two(1 - solution.exponent[..., 0], Z.dtype)
+    return is_determined(solution, Z, one_row[..., None])
+
+
+def is_determined(solution: Solution, Z: Array, allowance: Array | float = 0) -> Bool[Array, "*batch m"]:
+    """Whether combinations obey the dependencies among the columns as closely as the data did, for their size."""
     coordinates = einsum("...mk,...kj->...mj", Z, full_root(solution))
     kept = solution.kept[..., None, :]
     distance = jnp.sqrt((jnp.where(kept, coordinates, 0) ** 2).sum(-1))
-    one_row = jnp.sqrt(solution.nobs.astype(Z.dtype)) * power_of_two(1 - solution.exponent[..., 0], Z.dtype)
-    return jnp.where(kept, 0, abs(coordinates)).max(-1) <= distance + one_row[..., None]
+    return jnp.where(kept, 0, abs(coordinates)).max(-1) <= distance + allowance
 
 
-def _above_origin(solution: Solution, Z: Array) -> Array:
+def above_origin(solution: Solution, Z: Array) -> Array:
     return (Z * solution.shifted_coef[..., None, :]).sum(-1)
 
 

@@ -1,0 +1,108 @@
+"""The kinds of covariance that `cov=` takes."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxols.arrays import inputs
+
+_LEVERAGE_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
+
+
+@dataclass(frozen=True)
+class HAC:
+    """Newey-West errors: the Bartlett kernel over so many lags, with no prewhitening and no small-sample factor.
+
+    Rows must be in time order. A row that is left out keeps its place in time.
+    """
+
+    lags: int
+
+    def __post_init__(self) -> None:
+        if isinstance(self.lags, bool) or not hasattr(self.lags, "__index__"):
+            raise TypeError(f"lags must be a whole number, not {self.lags!r}.")
+        if self.lags < 0:
+            raise ValueError(f"lags must be 0 or more, not {self.lags}.")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Cluster:
+    """Errors that allow any correlation within the clusters of ids, (..., n); with ids2, within those of either.
+
+    The variance carries the factor G/(G-1) * (n-1)/(n-k), and t has G-1 degrees of freedom, for the smaller G of two.
+    """
+
+    ids: Any
+    ids2: Any = None
+
+
+Covariance = str | HAC | Cluster
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Kind:
+    """A checked choice of covariance, in the terms of the sandwich formula."""
+
+    name: str = field(metadata={"static": True})
+    leverage_power: int = field(default=0, metadata={"static": True})  # squared residuals are divided by (1 - h) to it
+    lags: int = field(default=0, metadata={"static": True})
+    corrects_df: bool = field(default=False, metadata={"static": True})  # whether to multiply by nobs / df
+    ids: tuple = ()  # integers, (*#batch, n), for each way of clustering
+    bounds: tuple = field(default=(), metadata={"static": True})  # each lies in range(bound); None if not known
+
+
+def resolve(cov: Any, batch: tuple[int, ...], n: int, **labelled: Any) -> Kind:
+    """Check a robust choice against the data. labelled holds the arguments that may carry pandas indexes."""
+    if isinstance(cov, HAC):
+        return Kind(f"HAC, lags={cov.lags}", lags=operator.index(cov.lags))
+    if isinstance(cov, Cluster):
+        given = {"ids": cov.ids} | ({} if cov.ids2 is None else {"ids2": cov.ids2})
+        inputs.check_labels(**labelled, **given)
+        ids, bounds = zip(*(_codes(name, labels, batch, n) for name, labels in given.items()), strict=True)
+        return Kind("clustered" if len(ids) == 1 else "clustered two ways", ids=ids, bounds=bounds)
+    if isinstance(cov, str) and cov in _LEVERAGE_POWERS:
+        return Kind(cov, _LEVERAGE_POWERS[cov], corrects_df=cov == "HC1")
+    valid = ", ".join(map(repr, ["classical", *_LEVERAGE_POWERS]))
+    error = ValueError if isinstance(cov, str) else TypeError
+    raise error(f"cov must be one of {valid}, jaxols.HAC(lags) or jaxols.Cluster(ids), not {cov!r}.")
+
+
+def _codes(name: str, labels: Any, batch: tuple[int, ...], n: int) -> tuple[Any, int | None]:
+    """Labels of any type as integers, and a bound on them if that is known and at most n."""
+    is_traced = inputs.is_traced(labels)
+    ids = labels if is_traced else np.asarray(labels).T if hasattr(labels, "columns") else np.asarray(labels)
+    fits_batch = ids.ndim <= len(batch) + 1 and all(
+        a in (1, b) for a, b in zip(ids.shape[-2::-1], batch[::-1], strict=False)
+    )
+    if ids.shape[-1:] != (n,) or not fits_batch:
+        raise ValueError(
+            f"Cluster {name} has the shape {ids.shape}, but needs a label for each row: ({n},) or {(*batch, n)}."
+        )
+    ids = ids.reshape((1,) * (len(batch) + 1 - ids.ndim) + ids.shape)
+    if is_traced or ids.size == 0:
+        return ids, None
+    if ids.dtype.kind in "iu" and not np.ma.is_masked(labels) and int(ids.max()) - int(ids.min()) < n:
+        codes = np.subtract(ids, ids.min(), dtype=np.uint64 if ids.dtype.kind == "u" else np.int64)
+    else:
+        codes = _numbered(name, labels, ids)
+    bound = 1 << int(codes.max()).bit_length()  # a power of two, so that similar data share what is compiled
+    return codes.astype(np.int32), min(bound, n) if codes.max() < n else None
+
+
+def _numbered(name: str, labels: Any, ids: np.ndarray) -> np.ndarray:
+    problem = f"Cluster {name} has missing labels, or labels of several types. Give every row a label of one type."
+    try:
+        distinct, codes = np.unique(ids, return_inverse=True)
+        is_missing = np.ma.is_masked(labels) or (distinct != distinct).any()
+    except TypeError:
+        raise ValueError(problem) from None
+    if is_missing:
+        raise ValueError(problem)
+    return codes.reshape(ids.shape)

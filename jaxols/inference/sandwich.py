@@ -1,0 +1,210 @@
+"""Robust covariances, all by one formula.
+
+Each row has a score, w r z. The meat is the sum of s s' over totals s of scores: of single rows for HC, of each run
+of lags + 1 rows for Newey-West, and of each cluster. The bread is the solution's root.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxols.arrays import staging
+from jaxols.core import driver, panels, small
+from jaxols.core.chunks import Chunk, take
+from jaxols.core.pair import minus
+from jaxols.core.panels import Block, Panels, per_panel
+from jaxols.core.rows import Plan, Rows
+from jaxols.core.shield import shielded
+from jaxols.core.solution import Solution, batch_first, batch_last, refreshed, residual_df
+from jaxols.inference.covariance import Kind
+
+Operands = tuple[Solution, Rows, Kind]
+
+_LARGE = 2**19  # rows in all; a smaller job is over before a second way to run it has compiled
+
+
+def robust(solution: Solution, rows: Rows, kind: Kind) -> Solution:
+    """The solution with this covariance in place of the classical one."""
+    if rows.shape[1] == 0 or solution.status.size == 0:
+        return solution
+    function = functools.partial(_compiled, platform=staging.platform(solution.coef))
+    changed = staging.evaluate(function, (solution, rows, kind), solution.status.ndim, solution.coef.dtype)
+    return solution._replace(**changed)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _in_chunks(operands: Operands, platform: str) -> dict[str, Array]:
+    return _sandwich(operands, platform, chunked=True)
+
+
+@functools.partial(_in_chunks.defjvp, symbolic_zeros=True)
+def _in_chunks_jvp(platform: str, primals: tuple[Operands], tangents: tuple[Any]) -> tuple[Any, Any]:
+    """The same code without its loop, through which reverse mode would take quadratic time."""
+    leaves, structure = jax.tree.flatten(primals[0])
+    changes = jax.tree.leaves(tangents[0])
+    moving = {i: d for i, d in enumerate(changes) if not isinstance(d, jax.custom_derivatives.SymbolicZero)}
+
+    def whole(moved: dict[int, Array]) -> dict[str, Array]:
+        return _sandwich(
+            structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)), platform, chunked=False
+        )
+
+    results, d_results = jax.jvp(whole, ({i: leaves[i] for i in moving},), (moving,))
+    solution = primals[0][0]._replace(**results)
+    return results, {name: shielded(tangent, solution) for name, tangent in d_results.items()}
+
+
+_compiled = jax.jit(lambda operands, platform: _in_chunks(operands, platform), static_argnames="platform")
+
+
+def _sandwich(operands: Operands, platform: str, chunked: bool) -> dict[str, Array]:
+    solution, rows, kind = operands
+    batch, (_, n, p) = solution.status.shape, rows.shape
+    plan = Plan.of(solution.coef.shape[-1] > p, solution.coef.dtype, rows.X.dtype, platform)
+    ids, bounds = _clusterings(kind, n)
+    fits, narrow = math.prod(batch), chunked and p <= panels.NARROW
+    size = driver.chunk_size(fits, (p + 2) * (n + p), plan) if chunked else fits
+    flat = jax.tree.map(lambda a: a.reshape(fits, *a.shape[len(batch) :]), solution)
+
+    def chunk(start: Array) -> dict[str, Array]:
+        own = small.settle(batch_last(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), flat)))
+        own = own._replace(root=small.settle(jnp.where(own.kept, own.root, 0)))
+        own_ids = [take(a, batch, start + jnp.arange(size, dtype=jnp.int32)) for a in ids]
+
+        def meat(careful: bool) -> tuple[Array, Array]:
+            block = Chunk(rows, start, size, batch).block(0, 1, n, narrow, plan)
+            return _meat_and_df(own, block, kind, list(zip(own_ids, bounds, strict=True)), plan, careful)
+
+        if narrow and platform == "cpu" and fits * n >= _LARGE:
+            is_easy = ((own.nobs == n) & (own.cond < float(jnp.finfo(plan.dtype).eps) ** -0.125)).all()
+            found, test_df = lax.cond(is_easy, lambda: meat(False), lambda: meat(True))
+        else:
+            found, test_df = meat(True)
+        result = batch_first(refreshed(own._replace(meat=found, test_df=test_df)))
+        return {name: getattr(result, name) for name in ("stderr", "meat", "test_df")}
+
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), driver.in_chunks(chunk, fits, size))
+
+
+def _meat_and_df(
+    solution: Solution, block: Block, kind: Kind, ways: list[tuple[Array, int]], plan: Plan, careful: bool
+) -> tuple[Float[Array, "k k fits"], Float[Array, " fits"]]:
+    """The meat as a Solution holds it, and the degrees of freedom of t; 0 where there is no variance.
+
+    Without care, which halves the work, no row may be missing and the columns must be well conditioned.
+    """
+    df, nobs, root = residual_df(solution), solution.nobs.astype(plan.dtype), solution.root
+
+    def turned_squares(totals: Panels) -> Array:
+        if careful:
+            return _sum_of_squares(panels.times_triangular(totals, root), plan)
+        half = small.total(small.settle(_sum_of_squares(totals, plan))[:, :, None] * root[:, None])
+        return small.total(half[:, :, None] * root[:, None])
+
+    scores, used, has_no_residual = _scores(solution, block, kind, plan, careful)
+    if ways:
+        meat, counts = jnp.zeros((), plan.dtype), []
+        for sign, (ids, bound) in zip((1, 1, -1), ways, strict=False):
+            members = _cluster_totals(used, ids, bound)
+            counts.append((members > 0).reshape(len(members), -1).sum(1, dtype=plan.dtype))
+            totals = [_cluster_totals(score, ids, bound) for score in scores]
+            meat += sign * counts[-1] / jnp.maximum(counts[-1] - 1, 1) * turned_squares(totals)
+        meat, test_df = meat * ((nobs - 1) / small.nonzero(df)), functools.reduce(jnp.minimum, counts) - 1
+    else:
+        meat = turned_squares(_running_totals(scores, kind.lags))
+        meat, test_df = (meat * (nobs / small.nonzero(df)) if kind.corrects_df else meat), df
+    return meat * df, jnp.where(has_no_residual | (df <= 0), 0, test_df)
+
+
+def _scores(solution: Solution, block: Block, kind: Kind, plan: Plan, careful: bool) -> tuple[Panels, Array, Any]:
+    """Each row's score in units of the residual norm, whether it is used, and whether a fit has a leverage of 1."""
+    known, ones = True, jnp.ones((1, *block.columns[-1].shape[1:]), plan.dtype)
+    if careful:  # a row of weight zero stays in, so that the derivative by its weight is right
+        known = panels.every([jnp.isfinite(a) for a in (*block.columns, block.weight) if a is not None])
+    origin = per_panel(lax.stop_gradient(solution.origin), block.columns)
+    *z, y = (small.where(known, minus(a, o), 0) for a, o in zip(block.columns, origin, strict=True))
+    z = [small.where(known, ones, 0), *z] if plan.intercept else z
+    weight = small.where(known, ones if block.weight is None else block.weight, 0)
+    residual = y - panels.row_sum([a * c for a, c in zip(z, per_panel(solution.shifted_coef, z), strict=True)])
+    (unit,) = per_panel(small.settle(1 / small.nonzero(solution.residual_norm))[None], [y])
+    scale, has_no_residual = weight * residual * unit, False
+    if kind.leverage_power:
+        rest = small.settle(1 - weight * panels.row_sum([q**2 for q in panels.times_triangular(z, solution.root)]))
+        least = least_residual_share(plan.dtype)
+        has_no_residual = rest.reshape(len(rest), -1).min(1) < least
+        scale *= jnp.maximum(rest, least) ** -1 if kind.leverage_power == 2 else lax.rsqrt(jnp.maximum(rest, least))
+    if kind.ids or kind.lags or kind.leverage_power:
+        scale = small.settle(scale)
+    return [a * scale for a in z], (weight > 0).astype(plan.dtype), has_no_residual
+
+
+def least_residual_share(dtype: Any) -> float:
+    """A row whose leverage lies within this of 1 is fitted exactly, and its residual says nothing."""
+    return 1e-10 if dtype == np.float64 else 1e-4
+
+
+def _running_totals(scores: Panels, lags: int) -> Panels:
+    """The totals of every run of lags + 1 rows that overlaps the data, scaled to give the Bartlett weights."""
+    if lags == 0:
+        return scores
+    n = scores[0].shape[2]
+    span = min(lags + 1, n)
+    # A longer run than the data holds all of it several times over.
+    repeats = np.where(np.arange(n + span - 1) == n - 1, lags + 2 - span, 1)
+    factor = np.sqrt(repeats / (lags + 1)).astype(scores[0].dtype)
+
+    def totals(score: Array) -> Array:
+        margins = [(0, 0), (0, 0), (span - 1, span - 1), (0, 0)][: score.ndim]
+        runs, length, parts, done = small.settle(jnp.pad(score, margins)), 1, [], 0
+        while length <= span:  # by doubling, so that the work grows with the logarithm of the lags
+            if span & length:
+                parts.append(runs[:, :, done : done + n + span - 1])
+                done += length
+            runs, length = runs[:, :, :-length] + runs[:, :, length:], 2 * length
+            runs = small.settle(runs) if length > 4 else runs
+        return functools.reduce(jnp.add, parts) * (factor[:, None] if panels.is_wide(score) else factor)
+
+    return small.settle(list(map(totals, scores)))
+
+
+def _cluster_totals(panel: Array, ids: Array, bound: int) -> Array:
+    """The panel with a row for each cluster. ids is (fits or 1, n)."""
+    if len(ids) == 1:  # with the rows in front, each step adds to all fits at once
+        return jnp.moveaxis(jax.ops.segment_sum(jnp.moveaxis(panel, 2, 0), ids[0], bound), 0, 2)
+    by_fit = jax.vmap(lambda a, ids: jax.ops.segment_sum(a[0], ids, bound)[None])
+    return by_fit(jnp.broadcast_to(panel, (len(ids), *panel.shape[1:])), ids)
+
+
+def _sum_of_squares(totals: Panels, plan: Plan) -> Float[Array, "k k fits"]:
+    """In blocks of rows, so that a long sum keeps its digits."""
+    n = totals[0].shape[2]
+    blocks = math.ceil(n / (4 * plan.block_rows))
+    margins = [(0, 0), (0, 0), (0, -n % blocks), (0, 0)]
+    totals = [jnp.pad(a, margins[: a.ndim]).reshape(len(a), blocks, -1, *a.shape[3:]) for a in totals]
+    return panels.gram((totals, totals)).sum(-1)
+
+
+def _clusterings(kind: Kind, n: int) -> tuple[list[Array], list[int]]:
+    """Each way of clustering with ids below a bound, and after two ways their intersection."""
+    ways = [(ids, bound) if bound else (_renumbered(ids), n) for ids, bound in zip(kind.ids, kind.bounds, strict=True)]
+    if len(ways) == 2:
+        (first, first_bound), (second, second_bound) = ways
+        both = first_bound * second_bound
+        ways.append((first * second_bound + second, both) if both <= 4 * n else (_renumbered(first, second), n))
+    return [ids for ids, _ in ways], [bound for _, bound in ways]
+
+
+def _renumbered(*keys: Array) -> Array:
+    """Number the distinct keys of each fit from 0."""
+    keys = tuple(jnp.broadcast_arrays(*keys))
+    *ordered, order = lax.sort(
+        (*keys, lax.broadcasted_iota(np.int32, keys[0].shape, keys[0].ndim - 1)), num_keys=len(keys)
+    )
+    is_new = functools.reduce(jnp.logical_or, [key != jnp.roll(key, 1, -1) for key in ordered]).at[..., 0].set(False)
+    return jnp.put_along_axis(order, order, jnp.cumsum(is_new, -1, dtype=np.int32), -1, inplace=False)
