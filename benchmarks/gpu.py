@@ -19,7 +19,7 @@ from jaxols.timing import copy_bandwidth, full_fit, race, random_problem
 
 jax.config.update("jax_enable_x64", True)
 torch.set_float32_matmul_precision("highest")
-SHAPES = [(60, 1), (173, 2), (252, 4), (3001, 4), (252, 8), (1000, 16), (1000, 32), (2000, 64)]
+SHAPES = [(60, 1), (252, 4), (3001, 4), (252, 8), (1000, 16), (1000, 32), (2000, 64)]
 LOOPED_FITS = 2000  # torch's lstsq is timed on so many fits, and scaled
 
 
@@ -45,15 +45,22 @@ def peer_jobs(A, y):
     }
 
 
+def other_jobs(X, y):
+    gradient = jax.jit(jax.grad(lambda X, y: full_fit(X, y)[0][:, 1].sum(), (0, 1)))
+    return {
+        "Inside jit": functools.partial(jax.jit(full_fit), X, y),
+        "HC1": functools.partial(full_fit, X, y, cov="HC1"),
+        "The gradient of a slope by X and y": functools.partial(gradient, X, y),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=4)
     size = parser.parse_args().gigabytes * 1e9
     bandwidth = copy_bandwidth(random_problem(int(size / 8000), 1000, 1, "float64")[0])
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, a copy moves {bandwidth / 1e12:.2f} TB/s\n")
-    print(
-        "| type | fits × rows × columns | jaxols | cho_solve | torch Cholesky | torch lstsq | CuPy | speed-up | of copy |"
-    )
+    print("| type | shape | jaxols | cho_solve | torch Cholesky | torch lstsq | CuPy | speed-up | of copy |")
     print("| --- " * 9 + "|")
     for dtype in map(jnp.dtype, ("float64", "float32")):
         for n, p in SHAPES:
@@ -69,6 +76,8 @@ def main():
             del X, y, A
             torch.cuda.empty_cache()
             cupy.get_default_memory_pool().free_all_blocks()
+    for name, seconds in race(other_jobs(*random_problem(int(size / 10080), 252, 4, "float64")), budget=0.03).items():
+        print(f"{name}, 252 × 4, float64: {1e3 * seconds:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def summarise(fit: Fit, names: Sequence[Any] | None, level: float) -> Summary:
 def _single(fit: Fit, status: np.ndarray, level: float) -> tuple[list[str], list[str], list]:
     low, high = np.asarray(fit.conf_int(level)).T
     heading = [
-        f"{int(fit.nobs):,} rows, {float(fit.df_resid):.6g} residual degrees of freedom, status {Status(int(status)).name}",
+        f"{int(fit.nobs):,} rows, {float(fit.df_resid):.6g} residual df, status {Status(int(status)).name}",
         f"R2 {fit.r2:.4f}, adjusted {fit.adj_r2:.4f}, sigma {fit.sigma:.4g}, F {fit.fstat:.4g}, AIC {fit.aic:.6g}",
     ]
     header = ["estimate", "std error", "t", "p", f"{50 - 50 * level:g}%", f"{50 + 50 * level:g}%"]

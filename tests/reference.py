@@ -18,10 +18,11 @@ def exact_fit(X, y, weights=None, intercept=True, ridge=0):
         mp = np.vectorize(lambda value: mpmath.mpf(value), otypes=[object])
         A = mp(np.c_[np.ones((len(y), int(intercept)), object), X.astype(object)])
         y, w = mp(y.astype(object)), mp(np.ones(len(y)) if weights is None else weights.astype(object))
-        size = np.array([mpmath.sqrt(square) for square in (A * A).T @ w])
+        penalty = mp(float(ridge) * (np.arange(A.shape[1]) >= intercept))
+        size = np.array([mpmath.sqrt(square) for square in (A * A).T @ w + penalty])
         A = A / size
         gram = (A.T * w) @ A
-        penalty = np.diag(mpmath.mpf(float(ridge)) * (np.arange(len(size)) >= intercept) / size**2)
+        penalty = np.diag(penalty / size**2)
         inverse = np.array((mpmath.matrix((gram + penalty).tolist()) ** -1).tolist())
         coef = inverse @ ((A.T * w) @ y)
         hat = inverse @ gram

@@ -44,9 +44,17 @@ def test_every_function_lowers_with_float32_products_at_full_precision(platform,
 
 @has_kernels
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the real kernel runs instead")
-def test_the_kernel_in_interpret_mode(rng):
+def test_the_kernel_in_interpret_mode(rng, monkeypatch):
+    from jax.experimental import pallas
     from jax.experimental.pallas import mosaic_gpu
 
+    from jaxols.core import kernels
+
+    def store(out, first_fit, values):  # the interpreter cannot reshape shared memory, as the real store does
+        columns = jnp.stack([jnp.broadcast_to(value, 128).astype(out.dtype) for value in values], 1)
+        out[pallas.ds(first_fit * len(values), columns.size)] = columns.ravel()
+
+    monkeypatch.setattr(kernels, "_store", store)
     X, y = np.float32(rng.normal(size=(130, 11, 1))), np.float32(rng.normal(size=(130, 11)))
     y[129, 4] = np.nan
     plan = Plan.of(True, X.dtype, X.dtype, "gpu")

@@ -75,7 +75,7 @@ def check_labels(**values: Any) -> None:
         first_name, first = labelled[0]
         if not value.index.equals(first.index):
             raise ValueError(
-                f"The indexes of {first_name} and {name} differ. Align them first, as in {name}.loc[{first_name}.index], "
+                f"The indexes of {first_name} and {name} differ. Align them, as in {name}.loc[{first_name}.index], "
                 "or pass .to_numpy() to pair the rows by position."
             )
     frames = [(name, value.columns) for name, value in labelled if value.ndim == 2 and name != "X"]
@@ -89,7 +89,7 @@ def check_labels(**values: Any) -> None:
 def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
     """Check the arguments of a fit. With line, X is x of shape (..., n)."""
     x_name = "x" if line else "X"
-    if type(y) is not np.ndarray or type(weights) is not np.ndarray and weights is not None:
+    if type(y) is not np.ndarray or (type(weights) is not np.ndarray and weights is not None):
         check_labels(**{x_name: X}, y=y, weights=weights)
     X, y = as_array(x_name, X, series_in_columns=line), as_array("y", y, series_in_columns=True)
     if X.ndim == 0 or y.ndim == 0:
@@ -100,7 +100,8 @@ def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
     n = X.shape[-2]
     if y.shape[-1] != n:
         raise ValueError(
-            f"{x_name} of shape {given} has {n} rows, but y of shape {y.shape} has {y.shape[-1]}. {_advice(given, n, y.shape, line)}"
+            f"{x_name} of shape {given} has {n} rows, but y of shape {y.shape} has {y.shape[-1]}. "
+            + _advice(given, n, y.shape, line)
         )
     if n > MAX_ROWS:
         raise ValueError(f"{x_name} has {n} rows in each fit, and the limit is {MAX_ROWS}.")

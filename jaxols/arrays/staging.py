@@ -48,7 +48,7 @@ class Stager:
         """A copy of part, padded to this length with its last item. Masked entries become NaN."""
         masked = np.ma.isMaskedArray(part)
         shape, dtype = (length, *part.shape[1:]), working_type(part) if masked else part.dtype
-        buffers = self._local.__dict__
+        buffers: dict = self._local.__dict__
         if (key := (slot, shape)) not in buffers:
             raw = np.empty(math.prod(shape) * dtype.itemsize + _BOUNDARY, np.uint8)
             buffers[key] = np.ndarray(shape, dtype, raw, -raw.ctypes.data % _BOUNDARY)
@@ -131,13 +131,14 @@ def over_chunks(
     def work(start: int) -> None:
         span = slice(start, min(start + size, count))
         fits = span if chosen is None else chosen[span]
+        staged: list
         if copy:
             staged = [
                 shared[i] if i in shared else stager.stage(i, take(a, batch, fits), size) for i, a in enumerate(leaves)
             ]
         else:
             staged = [in_place(a, start, size, stager, i) for i, a in enumerate(leaves)]
-        results, result_structure = jax.tree.flatten(function(structure.unflatten(staged)))
+        results, result_structure = jax.tree.flatten(function(jax.tree.unflatten(structure, staged)))
         if not layout:
             layout.append(result_structure)
             outputs.extend(np.empty((count, *result.shape[1:]), result.dtype) for result in results)
@@ -145,7 +146,7 @@ def over_chunks(
             output[span] = np.asarray(result)[: span.stop - start]
 
     in_threads(work, range(0, count, size), dtype)
-    return layout[0].unflatten(outputs)
+    return jax.tree.unflatten(layout[0], outputs)
 
 
 def evaluate(function: Callable[[Any], Any], operands: Any, ndim: int, dtype: np.dtype, spread: int = 1) -> Any:

@@ -38,7 +38,7 @@ def _tangents(solution: Solution, problem: Problem, change: Problem) -> dict[str
     Z, w, y, root, coef = design.Z, design.weight, design.y, design.root, design.coef
     r, dZ, dy, dw = design.residuals(), *design.tangents(change.rows)
     is_slope = np.arange(coef.shape[-1]) >= coef.shape[-1] - problem.rows.shape[2]
-    d_penalty = None if change.ridge is None else is_slope * change.ridge[..., None]
+    d_penalty = None if change.ridge is None else change.ridge[..., None] * is_slope
 
     dr = dy if dZ is None else dy - einsum("...nk,...k->...n", dZ, coef)  # at fixed coefficients
     gradient = einsum("...nk,...n->...k", Z, w * dr if dw is None else w * dr + dw * r)

@@ -63,7 +63,7 @@ def _extremes_and_totals(block: Block, plan: Plan) -> tuple[Array, Pair]:
     values = [weight, *(column.astype(plan.dtype) for column in columns)]
     terms = [jnp.where(use, value, -np.inf) for value in (*values, *(-value for value in values))]
     extremes = panels.column_totals([*terms, jnp.where(weight < 0, -weight, 0)], lax.max, -np.inf)
-    totals = panels.column_totals([jnp.where(use, weight * value, 0) for value in (1, *values[1:])])
+    totals = panels.column_totals([jnp.where(use, term, 0) for term in (weight, *(weight * a for a in values[1:]))])
     return extremes, pair.widened(totals)
 
 

@@ -27,7 +27,7 @@ def may_skip_guard(rows: Rows, plan: Plan) -> bool:
         return plan.platform == "cpu"
     large = rows.y if rows.shares_design else rows.X
     is_whole = large.dtype == plan.dtype and large.shape[: rows.y.ndim - 1] == rows.batch_shape
-    is_float = all(jnp.issubdtype(a.dtype, jnp.floating) for a in rows[rows.shares_design : 2])
+    is_float = all(jnp.issubdtype(a.dtype, jnp.floating) for a in (large, rows.y))
     return is_whole and is_float and n >= 4 * p and n % block_count(n, plan.block_rows) == 0
 
 

@@ -35,10 +35,8 @@ class ThreadRows(NamedTuple):
     shares_design: bool = False
 
     def sample(self, positions: Sequence[int], plan: Plan) -> list[Rows]:
-        return [
-            Rows(Entries.of(self._row(self.refs, i)[: self.shape[2]]), _load(self.refs.y.at[:, i]), None)
-            for i in positions
-        ]  # type: ignore[arg-type]
+        rows: list[Any] = [self._row(self.refs, i) for i in positions]
+        return [Rows(Entries.of(row[: self.shape[2]]), row[self.shape[2]]) for row in rows]  # type: ignore[arg-type]
 
     def fold(self, reading: Pass, plan: Plan, *constants: Any) -> Any:
         _, n, p = self.shape
@@ -66,7 +64,7 @@ class ThreadRows(NamedTuple):
             return lax.fori_loop(index * tile - first, np.int32(tile), add_row, sums)
 
         def run(*buffers: Any) -> Any:
-            staged = Rows(*buffers, *[None] * (3 - len(buffers)))
+            staged = Rows(*buffers)
             zero = _as_vector(jnp.zeros(KERNEL_THREADS, plan.dtype))
             zeros = [zero] * len(jax.eval_shape(terms, [zero] * (p + len(buffers) - 1)))
 
@@ -118,7 +116,7 @@ def per_fit(function: Callable[..., Any], rows: Rows, constants: Any, results: A
         first = jnp.minimum(lax.axis_index("group") * KERNEL_THREADS, fits - KERNEL_THREADS)
         mine = pl.ds(first, KERNEL_THREADS)
         data = [ref.at[mine] for ref in refs[: len(arrays)]]
-        source = ThreadRows(Rows(*data, *[None] * (3 - len(data))), (KERNEL_THREADS, n, p))
+        source = ThreadRows(Rows(*data), (KERNEL_THREADS, n, p))
         loaded = [
             _load(ref.at[mine]) if ref.ndim == 1 else Entries.of(_load(ref.at[i, mine]) for i in range(ref.shape[0]))
             for ref in refs[len(arrays) : -len(stored)]
@@ -126,7 +124,9 @@ def per_fit(function: Callable[..., Any], rows: Rows, constants: Any, results: A
         context = contextvars.copy_context()
         context.run(in_kernel.set, True)
         fields = context.run(function, source, jax.tree.unflatten(structure, loaded))
-        for out, field in zip(refs[-len(stored) :], result_structure.flatten_up_to(fields), strict=True):
+        for out, field in zip(
+            refs[-len(stored) :], jax.tree.leaves(fields, is_leaf=lambda field: isinstance(field, Entries)), strict=True
+        ):
             _store(out, first, list(field.items) if isinstance(field, Entries) else [field])
 
     outputs = plgpu.kernel(
@@ -136,7 +136,9 @@ def per_fit(function: Callable[..., Any], rows: Rows, constants: Any, results: A
         grid_names=("group",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(*arrays, *values)
-    return result_structure.unflatten(a.reshape(s.shape).astype(s.dtype) for a, s in zip(outputs, shapes, strict=True))
+    return jax.tree.unflatten(
+        result_structure, [a.reshape(s.shape).astype(s.dtype) for a, s in zip(outputs, shapes, strict=True)]
+    )
 
 
 def _store(out: Any, first_fit: Array, values: list[Any]) -> None:

@@ -69,10 +69,8 @@ def _spread(tree: Any) -> Any:
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], fits)), tree)
 
 
-def _penalty(ridge: Array | None, sums: Moments) -> Array | None:
+def _penalty(ridge: Array, sums: Moments) -> Array:
     """Of each column of [1, X]. A ridge that is not valid spoils the solution, and the second look names the cause."""
-    if ridge is None:
-        return None
     return jnp.where(small.position(len(sums.x_origin) + 1) > 0, jnp.where(ridge < 0, np.nan, ridge), 0)
 
 
@@ -83,7 +81,7 @@ def judge_plain(
     unshifted = in_place and not guarded
     noise = max(min(n, plan.block_rows) / 8, 4) * float(jnp.finfo(plan.dtype).eps)
     coef_limit, stderr_limit = (error / noise for error in solver.promise(plan.dtype))
-    solution, loss = solver.solve(sums, _penalty(ridge, sums), plan, noise)
+    solution, loss = solver.solve(sums, None if ridge is None else _penalty(ridge, sums), plan, noise)
     if unshifted:
         offset = jnp.sqrt(1 + jnp.where(sums.y_origin == 0, 0, sums.nobs * sums.y_origin**2 / sums.yy))
         loss = loss._replace(coef=loss.coef * offset, rss=(loss.rss + 1) * offset)
@@ -139,6 +137,8 @@ def _judge_exact(sums: Moments, survey: exact.Survey, ridge: Array | None, plan:
     solution, loss = solver.solve(sums, penalty, plan, noise)
     solution = _in_own_units(solution, survey.unit, plan)
     trusted = ((loss.coef <= coef_limit / 2) & (loss.inverse <= stderr_limit / 2)) | (solution.rank == 0)
+    if ridge is not None:  # no polish follows, to find residuals that large terms hide
+        trusted &= (loss.rss <= stderr_limit) | (loss.cancellation < 100)
     status = jnp.where(trusted | (solution.status == Status.TOO_FEW_ROWS), solution.status, Status.ILL_CONDITIONED)
     status = jnp.where(survey.finite & ~small.some(jnp.isinf(solution.coef)), status, Status.NON_FINITE)
     status = jnp.where(survey.negative_weight, Status.INVALID_WEIGHTS, status)

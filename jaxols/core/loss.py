@@ -34,7 +34,7 @@ def loss_at(coef: Float[Array, "*batch k"], problem: Problem) -> Float[Array, "*
 
 
 def check(coef: Float[Array, " k"], problem: Problem, coarse: type) -> tuple[Bool[Array, ""], Array, Float[Array, ""]]:
-    """Whether one fit's coefficients pass, the gradient, and the correct digits, by the standards of the type coarse."""
+    """Whether one fit's coefficients pass, the gradient and the digits, by the standards of the type coarse."""
     gradient = jax.grad(loss_at)(coef, problem)
     coef, (rows, ridge) = lax.optimization_barrier(lax.stop_gradient((coef, problem)))
     weight = _used(rows, coef.dtype)[1]

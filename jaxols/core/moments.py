@@ -49,8 +49,8 @@ def moments(source: Source, plan: Plan, *, guarded: bool, dense: bool = False) -
     _, n, p = source.shape
     if not guarded and p > panels.NARROW and not source.shares_design:
         zz, zy, yy = source.fold(Pass(_unshifted_sums, False, plan.block_rows, in_place=True), plan)
-        origin = jnp.zeros((p + 1, 1), plan.dtype)
-        return Moments(zz.hi, zy.hi, yy.hi, origin[:-1], origin[-1], jnp.full(1, n, jnp.int32), None)
+        zeros = jnp.zeros((p + 1, 1), plan.dtype)
+        return Moments(zz.hi, zy.hi, yy.hi, zeros[:-1], zeros[-1], jnp.full(1, n, jnp.int32), None)
     # Rows far apart cost cache misses, and are worth them only where the first rows may be missing.
     x_origin, y_origin = origins(source, plan, (0, n // 2, n - 1) if guarded and n > 128 else (0, 1 % n, 2 % n))
     if source.shares_design:
@@ -146,8 +146,8 @@ def _unshifted_sums(block: Block, plan: Plan) -> list[Pair]:
         by_one, by_y = totals[::2], totals[1::2]
     else:
         zero = np.zeros((), plan.dtype)
-        totals = [lax.reduce((a, a * y), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (2,)) for a in (X, y)]
-        by_one, by_y = (jnp.moveaxis(jnp.concatenate(parts, -1), -1, 0) for parts in zip(*totals, strict=True))
+        sums = [lax.reduce((a, a * y), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (2,)) for a in (X, y)]
+        by_one, by_y = (jnp.moveaxis(jnp.concatenate(parts, -1), -1, 0) for parts in zip(*sums, strict=True))
     by_one = small.join(X.shape[2], by_one)
     xx = jnp.pad(panels.gram(([X], [X])), ((1, 0), (1, 0), (0, 0), (0, 0)))
     first = np.arange(len(xx))[:, None, None] == 0

@@ -6,6 +6,7 @@ Code that treats a list of panels elementwise serves both.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -109,8 +110,8 @@ def whole_totals(terms: Panels) -> list[Array]:
 
 def upper_products(*factors: tuple[Panels, Panels]) -> list[Array]:
     """For each row, the upper triangle of the sum of u v' over the narrow factors (u, v)."""
-    rows, columns = np.triu_indices(len(factors[0][0]))
-    return [functools.reduce(jnp.add, [u[i] * v[j] for u, v in factors]) for i, j in zip(rows, columns, strict=True)]
+    pairs = itertools.combinations_with_replacement(range(len(factors[0][0])), 2)
+    return [functools.reduce(jnp.add, [u[i] * v[j] for u, v in factors]) for i, j in pairs]
 
 
 def gram(*factors: tuple[Panels, Panels]) -> Float[Array, "k k fits blocks"]:

@@ -103,7 +103,7 @@ def _terms(block: Block, plan: Plan, grid: _Grid) -> list[Array]:
     residual = weighted = exact + rest
     if weight is not None:
         weighted = residual * weight
-        exact, rest = weighted, 0
+        exact, rest = weighted, jnp.zeros_like(weighted)
     r_head, square = nearest_integer(weighted), weighted * residual
     up, square_up = _rest_scales(plan.dtype)
     r_tail, r_up = ((exact - r_head) + rest) * up, weighted * up

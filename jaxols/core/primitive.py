@@ -47,7 +47,7 @@ def _solve_on_each_device(problem: Problem, intercept: bool, dtype: np.dtype, la
 def _bind(problem: Problem, intercept: bool, dtype: np.dtype, row_axes: tuple) -> Solution:
     arrays, structure = jax.tree.flatten(problem)
     leaves = _solve_p.bind(*arrays, call=_Call(structure, intercept, dtype, row_axes))
-    return jax.tree.structure(result_shapes(problem, intercept, dtype)).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(result_shapes(problem, intercept, dtype)), leaves)
 
 
 def _evaluate(*arrays: Array, call: _Call) -> list[Array]:

@@ -31,10 +31,12 @@ def penalised(gram: Small, penalty: Float[Array, "k fits"]) -> Small:
     return gram + np.eye(len(penalty), dtype=bool)[..., None] * penalty
 
 
-def shrinkage(factor: Factor, gram: Small, nobs: Array, raw_root: Array, root: Array, size: Array) -> Shrinkage:
+def shrinkage(
+    factor: Factor, gram: Small, penalty: Array, nobs: Array, raw_root: Array, root: Array, size: Array, noise: float
+) -> Shrinkage:
     """raw_root is root for the coefficients on [1, X], and size holds the norms of the data's columns."""
-    V, precision = factor.V, factor.precision
-    inner = _product(V, _product(gram, V))  # V'GV, since the first product transposes its left factor
+    info, precision = jnp.finfo(size.dtype), factor.precision
+    inner = _product(factor.V, _product(gram, factor.V))
     hat = inner * precision[:, None]
     df = rounded(
         total(total(hat * inner * precision) - small.diagonal(hat) - small.diagonal(hat)) + nobs.astype(size.dtype)
@@ -42,10 +44,18 @@ def shrinkage(factor: Factor, gram: Small, nobs: Array, raw_root: Array, root: A
     length = jnp.sqrt(rounded(precision))
     meat = rounded(inner) * length[:, None] * length
     variance = jnp.maximum(einsum("ijf,jlf,ilf->if", raw_root, meat, raw_root), 0)
-    reach = total(einsum("ijf,ljf->ilf", raw_root, root * size[:, None]) ** 2, 1)
-    return Shrinkage(
-        meat, df, variance, small.greatest(jnp.where(reach > 0, reach / variance, 0)) + len(size) / abs(df)
+
+    from_moments = total(einsum("ijf,ljf->ilf", raw_root, root * size[:, None]) ** 2, 1)
+    from_floats = einsum("ijf,jf->if", raw_root**2, abs(small.diagonal(meat))) * (4 * float(info.eps) / noise)
+    loss = jnp.where(
+        variance > info.tiny / info.eps, (from_moments + from_floats) / variance, jnp.where(size > 0, np.inf, 0)
     )
+    loss = small.greatest(loss) + small.greatest(total((root * size[:, None]) ** 2, 1)) / abs(df)
+
+    # With no penalty, or one row that the intercept takes up, the degrees of freedom are a whole number.
+    unpenalised = small.count(factor.kept & (penalty[-len(size) :] == 0))
+    is_shrunk = small.some(penalty > 0) & (nobs > unpenalised)
+    return Shrinkage(meat, jnp.where(is_shrunk, df, nobs - unpenalised), variance, jnp.where(is_shrunk, loss, 0))
 
 
 def _product(left: Small, right: Small) -> Small:

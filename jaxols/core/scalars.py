@@ -31,7 +31,8 @@ _NAMES = {
 def in_python(function: Callable[..., Sequence], *types: type) -> Callable[..., tuple]:
     """function, for Python numbers of these NumPy types. Where JAX would give inf or NaN, it may raise instead."""
     traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in types))
-    arguments, values = [f"a{i}" for i in range(len(types))], {}
+    arguments = [f"a{i}" for i in range(len(types))]
+    values: dict[str, tuple[str, list[str]]] = {}
     results = _translate(traced.jaxpr, [*map(_literal, traced.consts), *arguments], values)
     needed, lines = set(results), []
     for expression, (name, operands) in reversed(values.items()):

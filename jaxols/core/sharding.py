@@ -48,5 +48,5 @@ def placed(problem: Problem, layout: Layout) -> Problem:
 
 def on_each_device(function: Callable[[Problem], Any], problem: Problem, layout: Layout) -> Any:
     """Apply function to each device's part. Its results have the batch in front."""
-    specs = {"in_specs": (jax.tree.map(layout.of, problem),), "out_specs": PartitionSpec(*layout.spec[:-1])}
-    return jax.shard_map(function, mesh=layout.mesh, check_vma=False, **specs)(problem)
+    inputs, outputs = (jax.tree.map(layout.of, problem),), PartitionSpec(*layout.spec[:-1])
+    return jax.shard_map(function, mesh=layout.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)(problem)

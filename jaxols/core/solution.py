@@ -96,7 +96,7 @@ def batch_first(solution: Solution) -> Solution:
     """Undo batch_last. What the fits share is spread over the batch, and each field gets its stored type."""
     batch = solution.r2.shape
 
-    def move(name: str, field: Small) -> Array | None:
+    def move(name: str, field: Small) -> Any:
         dtype = _OTHER_TYPES.get(name, solution.r2.dtype)
         if isinstance(field, Entries):
             return field.stack(batch, dtype, -1)
@@ -105,7 +105,7 @@ def batch_first(solution: Solution) -> Solution:
         return jnp.moveaxis(field, range(-len(batch), 0), range(len(batch)))
 
     fields = packed(solution)._asdict()
-    return Solution(**{name: None if field is None else move(name, field) for name, field in fields.items()})
+    return Solution(**{name: move(name, field) for name, field in fields.items() if field is not None})
 
 
 def packed(solution: Solution) -> Solution:

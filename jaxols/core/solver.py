@@ -36,10 +36,10 @@ def promise(dtype: Any) -> tuple[float, float]:
 def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> tuple[Solution, Losses]:
     """Solve the normal equations, whose entries have the relative error noise and squares that are in range.
 
-    penalty is the ridge penalty of each column of [1, X]. The batch is last. stderr is that for sigma = 1, until finish completes the solution.
+    penalty is the ridge penalty of each column of [1, X]. The batch is last. stderr is that for sigma = 1, until
+    finish completes the solution.
     """
     zz, zy, yy, x_origin, y_origin, nobs, log_weight = moments
-    eps, tiny = float(jnp.finfo(plan.dtype).eps), 4 * float(jnp.finfo(plan.dtype).tiny)
     first = 0 if plan.intercept else 1  # of the columns of [1, X], the first that the model has
     z_origin, weight = small.join(0.0, x_origin), rounded(zz)[0, 0]
     x = _Squares.of(small.diagonal(rounded(zz)), rounded(zz)[0], weight, z_origin)
@@ -51,59 +51,63 @@ def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> 
         square, y_square = square + x.offset, y_square + y.offset
         x_origin, y_origin = 0.0 * x_origin, 0.0 * y_origin
     is_slope = small.position(len(square)) > 0
-    slack = noise * square + plan.input_eps**2 * where(is_slope, x.raw, 0.0)  # squared
+    slack = noise * square + plan.input_eps**2 * where(is_slope, x.raw, 0.0)
 
+    # The coefficients and their variances.
     gram = zz[first:, first:]
     factor = cholesky.factorise(gram if penalty is None else ridge.penalised(gram, penalty[first:]), slack[first:])
     shifted_coef, rss = settle(cholesky.regress(factor, zy[first:], yy))
-    kept = factor.kept
     root = rounded(factor.V) * settle(sqrt(rounded(factor.precision)))
     variance = settle(total(root**2, 1))
-    inflation = variance * square[first:]
+    inflation, rank = variance * square[first:], small.count(factor.kept)
     coef, raw_variance = rounded(shifted_coef), variance
+    centred: Any = True
+    constant_loss: Any = 0.0
     if plan.intercept:
         coef = where(is_slope, coef, rounded(intercept(shifted_coef, x_origin, y_origin)))
-        raw_variance = where(
-            is_slope, variance, settle(total(small.times(root, small.join(1.0, -1 * x_origin), transposed=True) ** 2))
-        )
-        centred, constant_loss = True, 0.0
-        vif = greatest((variance * x.centred)[1:])
+        intercept_row = small.times(root, small.join(1.0, -1 * x_origin), transposed=True)
+        raw_variance = where(is_slope, variance, settle(total(intercept_row**2)))
+        vif = maximum(greatest((variance * x.centred)[1:]), 1.0)
     else:
         centred, constant_loss = _spans_constant(factor, zz, x, square, slack)
-        tss, vif = where(centred, tss, rounded(yy)), greatest(inflation)
-    stderr_variance, shrunk, df = raw_variance, None, nobs - small.count(kept)
+        tss, vif = where(centred, tss, rounded(yy)), maximum(greatest(inflation), 1.0)
+    shrunk, df = None, nobs - rank
     if penalty is not None:
-        shrunk = ridge.shrinkage(factor, gram, nobs, unshifted(root, x_origin), root, sqrt(square[first:]))
-        is_shrunk = small.some(penalty > 0)
-        stderr_variance, df = (
-            shrunk.variance,
-            where(is_shrunk & (nobs > plan.intercept), shrunk.df, where(is_shrunk, 0, df)),
-        )
-        rss = rss - total(shifted_coef * penalty[first:] * shifted_coef)
-    root, determined, decided = _with_null_vectors(root, factor, slack[first:] + tiny, x_origin, raw_variance, variance)
+        size = sqrt(square[first:])
+        shrunk = ridge.shrinkage(factor, gram, penalty, nobs, unshifted(root, x_origin), root, size, noise)
+        rss, df = rss - total(shifted_coef * penalty[first:] * shifted_coef), shrunk.df
+    rss, shifted_coef = where(df > 0, maximum(rounded(rss), 0), 0), rounded(shifted_coef)
 
-    rank, vif = small.count(kept), maximum(vif, 1.0)
-    not_zero = small.count(((x.raw > 16 * noise * (x.shifted + x.offset)) & (penalty is None or penalty == 0))[first:])
-    status = code(rank < len(kept), Status.RANK_DEFICIENT, Status.OK)
-    status = settle(code(nobs < maximum(not_zero, 1), Status.TOO_FEW_ROWS, status))
-    rss = where(df > 0, maximum(rounded(rss), 0), 0)
+    # What the data determine.
+    slack = slack[first:] + 4 * float(jnp.finfo(plan.dtype).tiny)
+    root, determined, decided = _with_null_vectors(root, factor, slack, x_origin, raw_variance, variance)
+    needs_a_row = (x.raw > 16 * noise * (x.shifted + x.offset)) & (penalty is None or penalty == 0)
+    status = code(rank < len(root), Status.RANK_DEFICIENT, Status.OK)
+    status = settle(code(nobs < maximum(small.count(needs_a_row[first:]), 1), Status.TOO_FEW_ROWS, status))
 
+    # The digits lost.
     inverse_loss = settle(where(decided, maximum(greatest(inflation), 1), np.inf))
-    terms = settle(total(rounded(shifted_coef) * square[first:] * rounded(shifted_coef)) + y_square)
-    error, floor = where(determined, raw_variance, 0), eps**2 * terms
-    coef_loss = inverse_loss * maximum(
+    terms = settle(total(shifted_coef * square[first:] * shifted_coef) + y_square)
+    error, floor = where(determined, raw_variance, 0), float(jnp.finfo(plan.dtype).eps) ** 2 * terms
+    relative = maximum(
         _relative(error, terms, coef, x.centred[first:], maximum(y.centred, floor)),
         _relative(error, terms, coef, x.raw[first:], maximum(y.raw, floor)),
     )
-    rss_loss = where((terms > 0) & (df > 0), (terms + sqrt(inverse_loss) * y_square / 4) / rss, 0)
-    own_loss = greatest(error * rss / nonzero(coef**2))
+    losses = Losses(
+        inverse=inverse_loss if shrunk is None else maximum(inverse_loss, shrunk.loss),
+        coef=sqrt(inverse_loss * relative),
+        rss=where((terms > 0) & (df > 0), (terms + sqrt(inverse_loss) * y_square / 4) / rss, 0),
+        own=greatest(error / nonzero(coef**2)) * rss,
+        cancellation=terms / nonzero(y.raw),
+        constant=constant_loss,
+    )
     solution = Solution(
         coef=where(determined, coef, np.nan),
-        stderr=sqrt(stderr_variance),
+        stderr=sqrt(raw_variance if shrunk is None else shrunk.variance),
         r2=rss,
         nobs=nobs,
         rank=rank,
-        cond=where(rank < len(kept), np.inf, sqrt(vif) + sqrt(vif - 1)),
+        cond=where(rank < len(root), np.inf, sqrt(vif) + sqrt(vif - 1)),  # exact for two columns, else a lower bound
         status=status,
         need=status,
         residual_norm=sqrt(rss),
@@ -111,15 +115,14 @@ def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> 
         centred=centred,
         origin=small.join(x_origin, y_origin),
         exponent=each(lambda square: (exponent_above(square) + 1) >> 1, small.join(square, y_square)),
-        shifted_coef=rounded(shifted_coef),
+        shifted_coef=shifted_coef,
         root=root,
-        kept=kept,
+        kept=factor.kept,
         log_weight=log_weight,
+        meat=None if shrunk is None else shrunk.meat,
+        effective_df=None if shrunk is None else shrunk.df,
     )
-    if shrunk is not None:
-        solution = solution._replace(meat=shrunk.meat, effective_df=df)
-        inverse_loss = maximum(inverse_loss, where(is_shrunk & (nobs > plan.intercept), shrunk.loss, 0))
-    return solution, Losses(inverse_loss, sqrt(coef_loss), rss_loss, own_loss, terms / nonzero(y.raw), constant_loss)
+    return solution, losses
 
 
 def finish(solution: Solution, status: Array, need: Array) -> Solution:

@@ -60,7 +60,9 @@ def _first_look(problem: Problem, plan: Plan) -> Solution:
 
 @functools.partial(jax.jit, static_argnames=("shape", "plan", "guarded"))
 def _first_look_in_place(parts: Any, shape: tuple[int, int, int], plan: Plan, guarded: bool) -> Solution:
-    arrays: Any = (part and Embedded(*part, shape[:ndim]) for part, ndim in zip(parts, (3, 2, 2), strict=True))
+    arrays: Any = (
+        part and Embedded(part.flat, part.offset, shape[:ndim]) for part, ndim in zip(parts, (3, 2, 2), strict=True)
+    )
     return driver.first_look(Problem(Rows(*arrays)), plan, guarded)[0]
 
 
@@ -119,7 +121,9 @@ class _Slabs(NamedTuple):
 
     def _staged(self, stager: staging.Stager, start: int, length: int) -> Rows:
         arrays, structure = jax.tree.flatten(self.rows)
-        return structure.unflatten(stager.stage(i, a[start : start + length], length) for i, a in enumerate(arrays))
+        return jax.tree.unflatten(
+            structure, [stager.stage(i, a[start : start + length], length) for i, a in enumerate(arrays)]
+        )
 
 
 @functools.partial(jax.jit, static_argnames=("reading", "plan"))

@@ -3,6 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -38,10 +39,12 @@ def solve(rows: Rows, intercept: bool) -> Solution | None:
         log_weight = 0.0 if weights is None else float(np.log(weights, dtype=_FLOAT64).sum())
     judge, pack, record_type = _judge(p, intercept, (n - 1).bit_length(), weights is not None)
     try:
-        record = np.ndarray((), record_type, bytearray(pack(*judge(n, log_weight, *origin, *gram.ravel().tolist()))))
+        record: Any = np.ndarray(
+            (), record_type, bytearray(pack(*judge(n, log_weight, *origin, *gram.ravel().tolist())))
+        )
     except (ArithmeticError, ValueError):
         return None
-    solution = Solution(*map(record.__getitem__, record_type.names))
+    solution = Solution(*map(record.__getitem__, record.dtype.names))
     return None if solution.need else solution
 
 

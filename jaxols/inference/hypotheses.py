@@ -65,7 +65,7 @@ def robust_fstat(solution: Solution) -> Array:
 
 def _estimates(solution: Solution, contrasts: Array) -> tuple[Array, Array, Bool[Array, "*batch q"]]:
     """Contrasts of coef as contrasts of shifted_coef, their values, and whether the data determine them."""
-    Z, level = contrasts.astype(solution.coef.dtype), 0
+    Z, level = contrasts.astype(solution.coef.dtype), jnp.zeros((), solution.coef.dtype)
     if solution.coef.shape[-1] == solution.origin.shape[-1]:
         origin = jnp.roll(solution.origin, 1, -1).at[..., 0].set(0)
         Z, level = Z - Z[..., :1] * origin[..., None, :], Z[..., 0] * solution.origin[..., -1:]

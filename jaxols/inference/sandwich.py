@@ -52,7 +52,9 @@ def _in_chunks_jvp(platform: str, primals: tuple[Operands], tangents: tuple[Any]
 
     def whole(moved: dict[int, Array]) -> dict[str, Array]:
         return _sandwich(
-            structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)), platform, chunked=False
+            jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]),
+            platform,
+            chunked=False,
         )
 
     results, d_results = jax.jvp(whole, ({i: leaves[i] for i in moving},), (moving,))
@@ -124,7 +126,8 @@ def _meat_and_df(
 
 def _scores(solution: Solution, block: Block, kind: Kind, plan: Plan, careful: bool) -> tuple[Panels, Array, Any]:
     """Each row's score in units of the residual norm, whether it is used, and whether a fit has a leverage of 1."""
-    known, ones = True, jnp.ones((1, *block.columns[-1].shape[1:]), plan.dtype)
+    known: Any = True
+    ones = jnp.ones((1, *block.columns[-1].shape[1:]), plan.dtype)
     if careful:  # a row of weight zero stays in, so that the derivative by its weight is right
         known = panels.every([jnp.isfinite(a) for a in (*block.columns, block.weight) if a is not None])
     origin = per_panel(lax.stop_gradient(solution.origin), block.columns)
