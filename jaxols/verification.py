@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxols.arrays import inputs, staging
+from jaxols.core.driver import in_chunks
 from jaxols.core.loss import check, loss_at
 from jaxols.core.rows import Problem, Rows
 from jaxols.core.solution import has_estimates
@@ -120,7 +121,7 @@ def _verify(operands: tuple[Array, Problem], dtype: np.dtype) -> Verification:
         )
         return Verification(*check(own[0].astype(dtype), own[1], coarse))
 
-    size = max(_CHUNK_ELEMENTS // (rows.X.shape[-2] * coef.shape[-1]), 1)
     fits = math.prod(batch)
-    results = jax.vmap(one)(jnp.arange(fits)) if fits <= size else lax.map(one, jnp.arange(fits), batch_size=size)
+    size = min(max(_CHUNK_ELEMENTS // (rows.X.shape[-2] * coef.shape[-1]), 1), fits)
+    results = in_chunks(lambda start: jax.vmap(one)(start + jnp.arange(size, dtype=jnp.int32)), fits, size)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)

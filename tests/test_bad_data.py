@@ -65,6 +65,13 @@ def test_collinear_columns():
     assert jaxols.verify(fit, X, y).ok.all()
 
 
+@pytest.mark.parametrize(("dtype", "n"), [(np.float64, 40), (np.float64, 251), (np.float32, 251)])
+def test_exact_collinearity_is_never_missed(rng, dtype, n):
+    dummy = (rng.random((2048, n)) < rng.uniform(0.2, 0.5, (2048, 1))) * rng.integers(1, 99, (2048, 1))
+    X = np.stack([dummy, 7 - rng.integers(1, 30, (2048, 1)) * dummy], -1).astype(dtype)
+    assert (jaxols.fit(X, rng.normal(size=n).astype(dtype)).status == Status.RANK_DEFICIENT).all()
+
+
 def test_collinear_up_to_the_rounding_of_float32_inputs():
     fit = jaxols.fit(np.c_[x, z, x + 100.1].astype(np.float32), y)
     assert fit.coef.dtype == np.float64

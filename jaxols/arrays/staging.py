@@ -4,6 +4,7 @@ JAX reads a host array in place only if it starts on a 64-byte boundary, which N
 large one is slow. So threads copy chunks into small aligned buffers, which they use again.
 """
 
+import contextlib
 import math
 import os
 import threading
@@ -122,6 +123,7 @@ def over_chunks(
     leaves, structure = jax.tree.flatten(operands)
     count = math.prod(batch) if chosen is None else len(chosen)
     stager, outputs, layout = Stager(), [], []  # type: tuple[Stager, list[np.ndarray], list[Any]]
+    running = threading.Lock()
     shared = {
         i: stager.stage(-1 - i, take(a, batch, slice(0, 1)), 1)
         for i, a in enumerate(leaves)
@@ -138,7 +140,10 @@ def over_chunks(
             ]
         else:
             staged = [in_place(a, start, size, stager, i) for i, a in enumerate(leaves)]
-        results, result_structure = jax.tree.flatten(function(jax.tree.unflatten(structure, staged)))
+        # Two batched LAPACK calls at once can deadlock XLA's threads (seen on JAX 0.10.2), so only the copies overlap.
+        with running if copy else contextlib.nullcontext():
+            results, result_structure = jax.tree.flatten(function(jax.tree.unflatten(structure, staged)))
+            jax.block_until_ready(results)
         if not layout:
             layout.append(result_structure)
             outputs.extend(np.empty((count, *result.shape[1:]), result.dtype) for result in results)

@@ -20,7 +20,7 @@ from jaxols.core.pair import Pair, exponent_above, power_of_two
 from jaxols.core.panels import Block, per_panel
 from jaxols.core.rows import Pass, Plan, Source
 
-_BLOCK_ROWS = 256
+_BLOCK_ROWS = 64  # the error of the last slices' sums grows with the square of this
 _NARROW = 5  # three times the sums of a plain pass, so matrix products take over sooner
 
 
@@ -34,8 +34,11 @@ class Survey(NamedTuple):
 
 
 def noise(dtype: np.dtype, n: int) -> float:
-    """The error of a sum of products, relative to the norms of its two columns."""
-    return max(min(n, _BLOCK_ROWS) / 2, 16) * float(jnp.finfo(dtype).eps) * 4.0 ** -grid_bits(dtype)
+    """The error of a sum of products, relative to the norms of its two columns.
+
+    It bounds the worst seen on columns of few distinct values, whose rounding errors all lean one way.
+    """
+    return max(6 * min(n, _BLOCK_ROWS), 32) * float(jnp.finfo(dtype).eps) * 4.0 ** -grid_bits(dtype)
 
 
 def exact_moments(source: Source, plan: Plan) -> tuple[Moments, Survey]:

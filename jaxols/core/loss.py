@@ -113,7 +113,7 @@ def _newton_step(
     length = small.nonzero(jnp.sqrt((A**2).sum(0)))
     R = jnp.linalg.qr(jnp.nan_to_num(A / length), mode="r")
     _, singular, directions = jnp.linalg.svd(R, full_matrices=False)
-    resolved = singular > einsum("jk,k->j", abs(directions), slack / length + 12 * eps)
+    resolved = singular > einsum("jk,k->j", abs(directions), slack / length + 32 * eps)
     inverse = jnp.where(resolved, singular**-2, 0)
 
     def slope_at(residual: pair.Pair) -> Array:
