@@ -53,12 +53,12 @@ def torch_seconds(A, y):
         return float(subprocess.check_output([options.torch, peers.__file__, *paths]))
 
 
-def against_peers(jobs, X, y, *, host=False, slow=False):
+def against_peers(jobs, X, y, *, host=False, slow=False, budget=0.8):
     """Race jobs against the peers on the clean data X and y."""
     A, y = with_constant(np.asarray(X)), np.array(y)
     given = (A, y) if host else (jnp.asarray(A), jnp.asarray(y))
     solvers = {name: functools.partial(solve, *given) for name, solve in SOLVERS.items() if slow or name in BARE}
-    times = race(jobs | solvers | {"numpy": lambda: peers.numpy_normal_equations(A, y)})
+    times = race(jobs | solvers | {"numpy": lambda: peers.numpy_normal_equations(A, y)}, budget, rounds=4)
     if slow:
         loop = race({"loop": lambda: [peers.statsmodels_fit(A[i], y[i]) for i in range(100)]}, rounds=1)["loop"]
         times["statsmodels"] = loop * len(y) / 100
@@ -137,7 +137,7 @@ def widths():
     header("Every width, 1000 rows, 120 MB of float64", "columns", "jaxols (ms)", "fastest peer (ms)", "speed-up")
     for p in options.columns or range(1, 65):
         X, y = problem(15000 // (p + 1), 1000, p)
-        times = against_peers({"jaxols": functools.partial(full_fit, X, y)}, X, y)
+        times = against_peers({"jaxols": functools.partial(full_fit, X, y)}, X, y, budget=0.2)
         row(p, ms(times["jaxols"]), ms(fastest(times)), f"{fastest(times) / times['jaxols']:.2f}")
         jax.clear_caches()
 

@@ -59,7 +59,7 @@ if __name__ == "__main__":
 
     design, response = (torch.tensor(np.load(path)) for path in sys.argv[1:])
     times = []
-    for _ in range(10):
+    for _ in range(20):
         start = time.perf_counter()
         torch_cholesky(design, response)
         times.append(time.perf_counter() - start)

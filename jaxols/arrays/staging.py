@@ -113,17 +113,19 @@ def over_chunks(
     dtype: np.dtype,
     chosen: np.ndarray | None = None,
     copy: bool = True,
+    overlap: bool = False,
 ) -> Any:
     """Apply function to chunks of a pytree of host arrays, and gather its results along one flat batch axis.
 
     Each array's leading axes broadcast to batch. function sees one batch axis, of length size, or 1 if shared.
     chosen limits the work to the fits at those flat positions. Without copy, all arrays must be C-contiguous with
-    one batch axis, and function gets them InPlace.
+    one batch axis, and function gets them InPlace. With overlap, chunks run at the same time, which is safe only if
+    function calls no LAPACK: two batched calls at once can deadlock XLA's threads (seen on JAX 0.10.2).
     """
     leaves, structure = jax.tree.flatten(operands)
     count = math.prod(batch) if chosen is None else len(chosen)
     stager, outputs, layout = Stager(), [], []  # type: tuple[Stager, list[np.ndarray], list[Any]]
-    running = threading.Lock()
+    running: Any = contextlib.nullcontext() if overlap else threading.Lock()
     shared = {
         i: stager.stage(-1 - i, take(a, batch, slice(0, 1)), 1)
         for i, a in enumerate(leaves)
@@ -140,8 +142,7 @@ def over_chunks(
             ]
         else:
             staged = [in_place(a, start, size, stager, i) for i, a in enumerate(leaves)]
-        # Two batched LAPACK calls at once can deadlock XLA's threads (seen on JAX 0.10.2), so only the copies overlap.
-        with running if copy else contextlib.nullcontext():
+        with running:
             results, result_structure = jax.tree.flatten(function(jax.tree.unflatten(structure, staged)))
             jax.block_until_ready(results)
         if not layout:
