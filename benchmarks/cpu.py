@@ -53,12 +53,14 @@ def torch_seconds(A, y):
         return float(subprocess.check_output([options.torch, peers.__file__, *paths]))
 
 
-def against_peers(jobs, X, y, *, host=False, slow=False, budget=0.8):
+def against_peers(jobs, X, y, *, host=False, slow=False, budget=None):
     """Race jobs against the peers on the clean data X and y."""
     A, y = with_constant(np.asarray(X)), np.array(y)
     given = (A, y) if host else (jnp.asarray(A), jnp.asarray(y))
     solvers = {name: functools.partial(solve, *given) for name, solve in SOLVERS.items() if slow or name in BARE}
-    times = race(jobs | solvers | {"numpy": lambda: peers.numpy_normal_equations(A, y)}, budget, rounds=4)
+    times = race(
+        jobs | solvers | {"numpy": lambda: peers.numpy_normal_equations(A, y)}, budget or options.budget, rounds=4
+    )
     if slow:
         loop = race({"loop": lambda: [peers.statsmodels_fit(A[i], y[i]) for i in range(100)]}, rounds=1)["loop"]
         times["statsmodels"] = loop * len(y) / 100
@@ -176,6 +178,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--torch", default=importlib.util.find_spec("torch") and sys.executable, metavar="PYTHON")
     parser.add_argument("--float32", action="store_true")
+    parser.add_argument("--budget", type=float, default=0.8, help="seconds of runs for each time")
     parser.add_argument("--columns", type=int, nargs="+", help="for widths and first_call")
     options = parser.parse_args()
     print(f"jax {jax.__version__}, {os.cpu_count()} cores, {'float32' if options.float32 else 'float64'}")

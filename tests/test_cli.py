@@ -9,7 +9,9 @@ from tests.reference import base
 
 
 def run(*arguments):
-    return subprocess.run([sys.executable, "-m", "jaxols", *map(str, arguments)], capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        [sys.executable, "-m", "jaxols", *map(str, arguments)], capture_output=True, text=True, timeout=300
+    )
 
 
 def test_demo(tmp_path):
