@@ -83,15 +83,13 @@ def column_totals(terms: Panels, combine: Callable = lax.add, start: float = 0) 
     return small.join(*(t if is_wide(terms[0]) else t[None] for t in panel_totals(terms, combine, start)))
 
 
-def panel_totals(
-    terms: Panels, combine: Callable = lax.add, start: float = 0, per_pass: int = _SUMS_PER_PASS
-) -> list[Array]:
+def panel_totals(terms: Panels, combine: Callable = lax.add, start: float = 0, one_pass: bool = False) -> list[Array]:
     """Reduce each panel over the rows, to (fits, blocks) or (width, fits, blocks). Narrow ones share their passes."""
     initial = np.array(start, terms[0].dtype)
     if is_wide(terms[0]):
         return [jnp.moveaxis(lax.reduce(term, initial, combine, (2,)), -1, 0) for term in terms]
     terms = jnp.broadcast_arrays(*terms)
-    size = math.ceil(len(terms) / math.ceil(len(terms) / per_pass))
+    size = len(terms) if one_pass else math.ceil(len(terms) / math.ceil(len(terms) / _SUMS_PER_PASS))
     groups = [list(terms[i : i + size]) for i in range(0, len(terms), size)]
     passes = [lax.reduce(g, [initial] * len(g), lambda a, b: list(map(combine, a, b)), (2,)) for g in groups]
     return [total for totals in passes for total in totals]
