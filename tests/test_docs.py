@@ -41,7 +41,7 @@ def test_gradient_descent_finds_the_best_penalty_and_gradients_find_the_planted_
     with jax.enable_x64(True):
         grid = [names["loo_loss"](value) for value in np.linspace(-2, 8, 41)]
         assert names["loo_loss"](names["log_ridge"]) <= min(grid) * (1 + 1e-6)
-    assert names["most"][0] == 17
+    assert np.asarray(names["most"])[0] == 17
     x, y = names["x"], names["y"]
     changes = [statsmodels_fit(np.delete(x, i), np.delete(y, i)).tvalues[1] for i in range(len(y))]
     assert abs(changes - statsmodels_fit(x, y).tvalues[1]).argmax() == 17
