@@ -17,7 +17,7 @@ from jaxols.core.panels import Block, Panels
 from jaxols.core.rows import Pass, Plan, Rows, Source
 from jaxols.core.small import Small
 
-_FUSED_BORDER = 52  # up to so many columns, a CPU sums the border of X'X fastest column by column
+_FUSED_BORDER = 40  # up to so many columns, a CPU sums the border of X'X fastest column by column
 
 
 class Moments(NamedTuple):
@@ -142,7 +142,7 @@ def _unshifted_sums(block: Block, plan: Plan) -> list[Pair]:
     if plan.platform == "cpu" and X.shape[-1] <= _FUSED_BORDER:
         columns = [*(X[..., j] for j in range(X.shape[-1])), y[..., 0]]
         terms = [term for column in columns for term in (column, column * y[..., 0])]
-        totals = jnp.stack(panels.panel_totals(terms, one_pass=len(terms) <= 64))
+        totals = jnp.stack(panels.panel_totals(terms, one_pass=True))
         by_one, by_y = totals[::2], totals[1::2]
     else:
         zero = np.zeros((), plan.dtype)
