@@ -5,6 +5,9 @@ from jaxols.core.solution import Status
 from jaxols.diagnostics import Diagnostics, diagnose
 from jaxols.estimators.batched import fit, fit_line
 from jaxols.estimators.fama_macbeth import FamaMacBeth, fama_macbeth
+from jaxols.estimators.groups import fit_groups
+from jaxols.estimators.rolling import fit_rolling
+from jaxols.estimators.stream import Moments
 from jaxols.inference.covariance import HAC, Cluster
 from jaxols.inference.multiple import adjust_pvalues
 from jaxols.result import Fit
@@ -18,13 +21,16 @@ __all__ = [
     "Diagnostics",
     "FamaMacBeth",
     "Fit",
+    "Moments",
     "Status",
     "Verification",
     "adjust_pvalues",
     "diagnose",
     "fama_macbeth",
     "fit",
+    "fit_groups",
     "fit_line",
+    "fit_rolling",
     "loss",
     "plot",
     "verify",

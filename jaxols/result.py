@@ -16,6 +16,7 @@ from jaxols.arrays import inputs, staging
 from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution, Status, has_estimates
 from jaxols.inference import classical, hypotheses, prediction
+from jaxols.inference.covariance import Kind
 from jaxols.summary import Summary, status_counts, summarise
 
 Array = Any  # a JAX array or a NumPy one
@@ -38,8 +39,15 @@ class Fit:
     """
 
     _solution: Solution
-    _is_line: bool = field(default=False, metadata={"static": True})
-    _cov_name: str = field(default="classical", metadata={"static": True})
+    intercept: bool = field(metadata={"static": True})
+    """Whether the first coefficient is an intercept that jaxols added."""
+    _cov_name: str = field(metadata={"static": True})
+    _is_ridge: bool = field(metadata={"static": True})
+    _is_line: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, solution: Solution, intercept: bool, kind: Kind | None, ridge: Any = None, line: bool = False) -> Fit:
+        return cls(solution, intercept, "classical" if kind is None else kind.name, ridge is not None, line)
 
     coef = _stored("coef", "The coefficients, (..., k), with the intercept first. NaN where not determined.")
     stderr = _stored("stderr", "Their standard errors, (..., k).")
@@ -55,13 +63,18 @@ class Fit:
         return self._solution.status.shape
 
     @property
-    def intercept(self) -> bool:
-        """Whether the first coefficient is an intercept that jaxols added."""
-        return self._solution.coef.shape[-1] == self._solution.origin.shape[-1]
+    def fitted(self) -> Float[Array, "*batch"]:
+        """Of `fit_rolling`: each window's fitted value at its own last row."""
+        return self._of_windows("fitted")
+
+    @property
+    def forecast(self) -> Float[Array, "*batch"]:
+        """Of `fit_rolling`: the prediction of each row's y from its x and the window that ends just before it."""
+        return self._of_windows("forecast")
 
     @property
     def df_resid(self) -> Array:
-        """nobs - rank; under a ridge penalty, the effective number, which is a float."""
+        """nobs - rank; under a ridge penalty or fading, the effective number, which is a float."""
         return self.nobs - self.rank if self._solution.effective_df is None else _plain(self._solution.effective_df)
 
     @property
@@ -88,6 +101,8 @@ class Fit:
     def fstat(self) -> Float[Array, "*batch"]:
         """The F statistic of the hypothesis that only a constant matters; with robust errors, Wald's."""
         if self._cov_name != "classical":
+            if self._solution.root is None:
+                return self._derive(classical.unknown)
             return self._evaluate(hypotheses.robust_fstat, self._solution)
         return self._derive(classical.fstat)
 
@@ -119,6 +134,7 @@ class Fit:
     @property
     def cov(self) -> Float[Array, "*batch k k"]:
         """The covariance of the coefficients."""
+        self._require_full("cov")
         return self._evaluate(classical.covariance, self._solution)
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*batch k 2"]:
@@ -143,6 +159,7 @@ class Fit:
         """
         if kind not in ("prediction", "confidence"):
             raise ValueError(f"kind must be 'prediction' or 'confidence', not {kind!r}.")
+        self._require_full("predict_interval")
         X, alpha = self._new_rows(X), self._alpha(level)
         weights = inputs.per_row("weights", weights, X.shape[-2]) if kind == "prediction" else None
         return self._on_rows(prediction.interval, X=(X, 2), weights=(self._in_own_type(weights), 1), level=(alpha, 0))
@@ -206,7 +223,7 @@ class Fit:
 
     def _hints(self) -> list[str]:
         good = has_estimates(np.asarray(self._solution.status))
-        if not self.intercept or not good.any():
+        if not self.intercept or self._solution.root is None or not good.any():
             return []
         origin, exponent, kept = (
             np.asarray(getattr(self._solution, name))[good] for name in ("origin", "exponent", "kept")
@@ -214,6 +231,20 @@ class Fit:
         is_flat = exponent[:, 1:-1] - exponent[:, :1] < np.frexp(origin[:, :-1])[1] - 52
         is_constant = (~kept[:, 1:] & (origin[:, :-1] != 0) & is_flat).all(0)
         return ["X has a constant column of its own: pass intercept=False."] if is_constant.any() else []
+
+    def _of_windows(self, name: str) -> Array:
+        if (values := getattr(self._solution, name)) is None:
+            raise AttributeError(f"Only the result of fit_rolling has {name}. Use predict(X).")
+        return _plain(values)
+
+    def _require_full(self, what: str) -> None:
+        if self._solution.root is None:
+            raise ValueError(f"{what} needs a matrix for each window, which is kept only if you pass full=True.")
+
+    def _filled(self) -> Solution:
+        """The solution, with all that a prediction reads."""
+        is_slim = self._solution.root is None
+        return prediction.from_coefficients(self._solution, self.intercept) if is_slim else self._solution
 
     def _scope(self, *others: Any) -> inputs.Scope:
         return inputs.Scope(self._solution.coef.dtype, traced=inputs.is_traced(self._solution.coef, others))
@@ -238,7 +269,7 @@ class Fit:
         return (1 - level).astype(self._solution.coef.dtype).reshape((1,) * len(self.shape))
 
     def _new_rows(self, X: Any) -> Array:
-        p = self._solution.origin.shape[-1] - 1
+        p = self._solution.coef.shape[-1] - self.intercept
         X = inputs.as_array("X", X, series_in_columns=self._is_line)
         has_column_axis = X.ndim > 1 and X.shape[-1] == 1 and X.shape[:-1] != self.shape
         if X.ndim < 2 or (self._is_line and not has_column_axis):
@@ -258,6 +289,7 @@ class Fit:
             return None if setting is None else setting.astype(self._solution.coef.dtype)
 
     def _contrasts(self, name: str, contrasts: Any, form: str, ndim: int) -> Array:
+        self._require_full("A test")
         contrasts, k = inputs.as_array(name, contrasts), self._solution.coef.shape[-1]
         if contrasts.shape[-1:] != (k,):
             order = ", with the intercept first" if self.intercept else ""
@@ -268,7 +300,7 @@ class Fit:
         """Evaluate function((solution, *arrays)), with the fit's batch and the arrays' broadcast together."""
         status, *aligned = inputs.aligned({"the fit": (self._solution.status, 0), **arrays})
         with self._scope(self._solution):
-            solution = jax.tree.map(lambda a: a.reshape(status.shape + a.shape[len(self.shape) :]), self._solution)
+            solution = jax.tree.map(lambda a: a.reshape(status.shape + a.shape[len(self.shape) :]), self._filled())
         return staging.evaluate(
             function, (solution, *aligned), status.ndim, inputs.working_type(solution.coef, *aligned), spread=4
         )

@@ -54,7 +54,7 @@ class Summary:
 
 def summarise(fit: Fit, names: Sequence[Any] | None, level: float) -> Summary:
     terms, status = _terms(fit, names), np.asarray(fit.status)
-    kind = "Ridge regression" if fit._solution.effective_df is not None else "Least squares"
+    kind = "Ridge regression" if fit._is_ridge else "Least squares"
     kind = kind if fit._solution.log_weight is None else f"Weighted {kind.lower()}"
     errors = f"Standard errors: {fit._cov_name}"
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of columns that hold only NaN

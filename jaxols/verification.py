@@ -68,7 +68,7 @@ def verify(
         if intercept is not None and intercept != fit.intercept:
             raise ValueError(f"intercept is {intercept}, but the fit was made with intercept={fit.intercept}.")
         inputs.check_labels(X=X, y=y, weights=weights)
-        coef, X, intercept = fit._evaluate(_minimiser, fit._solution), fit._new_rows(X), fit.intercept
+        coef, X, intercept = fit._evaluate(_minimiser, fit._filled()), fit._new_rows(X), fit.intercept
     else:
         coef, intercept = coef_or_fit, True if intercept is None else intercept
     rows = inputs.as_rows(X, y, weights)

@@ -30,3 +30,17 @@ def data():
     if not folder.is_dir() and not os.environ.get("CI"):
         pytest.skip(f"the reference data are not in {folder}; set JAXOLS_DATA")
     return folder
+
+
+@pytest.fixture
+def compilations():
+    """Gets an item for each program that is compiled, or read from the cache."""
+    events = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

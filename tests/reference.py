@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import mpmath
 import numpy as np
 import statsmodels.api as sm
@@ -88,3 +89,41 @@ def statsmodels_fit(X, y, weights=None, intercept=True, **options):
     A = sm.add_constant(X, has_constant="add") if intercept else X
     used = ~np.isnan(np.c_[A, y, weights]).any(1) & (weights != 0)
     return sm.WLS(y[used], A[used], weights[used]).fit(**options)
+
+
+def faded_fit(X, y, fade, weights=None):
+    """Coefficients, standard errors and degrees of freedom of rows that have faded, from the textbook formulas."""
+    A, w = np.c_[np.ones(len(y)), X], np.ones(len(y)) if weights is None else weights
+    inverse = np.linalg.inv(A.T * fade * w @ A)
+    coef, size = inverse @ (A.T * fade * w @ y), fade.sum() ** 2 / (fade**2).sum()
+    df = size - A.shape[1]
+    variance = (fade * w) @ (y - A @ coef) ** 2 / fade.sum() * size / df
+    return coef, np.sqrt(variance * np.diag(inverse @ (A.T * fade**2 * w @ A) @ inverse)), df
+
+
+def assert_same_fit(found, expected, rtol=1e-8, atol=1e-10):
+    np.testing.assert_array_equal(found.status, expected.status)
+    for name in ("nobs", "rank", "coef", "stderr", "r2", "sigma"):
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol, atol, err_msg=name)
+
+
+def messy_rows(rng, n, p=2):
+    """Rows with an offset, gaps, an infinity, and stretches where the columns are constant, collinear or fit exactly."""
+    X = rng.normal(size=(n, p)) + 1e3
+    y = X.sum(1) + rng.normal(size=n)
+    flat, collinear, exact = (slice(start, start + n // 8) for start in rng.integers(0, n, 3))
+    X[flat, 0], X[collinear, -1] = 0.7, 2 * X[collinear, 0]
+    y[exact] = 3 * X[exact, 0]
+    y[rng.random(n) < 0.05], X[rng.random(n) < 0.05, 0], y[rng.integers(n)] = np.nan, np.nan, np.inf
+    return X, y
+
+
+def assert_derivative(function, x, rng, second=False, step=1e-6):
+    """Reverse mode against a central difference, in one random direction."""
+    direction = jax.tree.map(lambda a: rng.normal(size=np.shape(a)), x)
+
+    def along(t):
+        return function(jax.tree.map(lambda a, d: a + t * d, x, direction))
+
+    slope = jax.jit(jax.value_and_grad(jax.grad(along) if second else along))
+    np.testing.assert_allclose(slope(0.0)[1], (slope(step)[0] - slope(-step)[0]) / (2 * step), rtol=1e-5)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -113,16 +114,50 @@ def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
 
 
 def as_problem(rows: Rows, ridge: Any) -> Problem:
-    """Check the penalty. A plain zero is no penalty at all."""
-    if type(ridge) in (float, int) and ridge == 0:
+    """Check the penalty, which broadcasts with the batch."""
+    if (ridge := as_penalties(ridge)) is None:
         return Problem(rows)
+    *arrays, ridge = aligned({"X": (rows.X, 2), "y": (rows.y, 1), "weights": (rows.weights, 1), "ridge": (ridge, 0)})
+    return Problem(Rows(*arrays), ridge)
+
+
+def as_penalties(ridge: Any, batch: tuple[int, ...] | None = None) -> Any:
+    """Check the penalty, and spread it over the batch if there is one. A plain zero is None: no penalty at all."""
+    if type(ridge) in (float, int) and ridge == 0:
+        return None
     ridge = as_array("ridge", ridge)
     if not is_traced(ridge):
         values = np.ma.filled(np.ma.asarray(ridge, float), np.nan)
         if (bad := values[~((values >= 0) & (values < np.inf))]).size:
             raise ValueError(f"ridge must be finite and 0 or more, not {bad[0]}.")
-    *arrays, ridge = aligned({"X": (rows.X, 2), "y": (rows.y, 1), "weights": (rows.weights, 1), "ridge": (ridge, 0)})
-    return Problem(Rows(*arrays), ridge)
+    if batch is None:
+        return ridge
+    check_spreads("ridge", ridge.shape, batch)
+    with Scope(ridge.dtype, traced=is_traced(ridge)):
+        return (np if on_host(ridge) else jnp).broadcast_to(ridge, batch)
+
+
+def check_spreads(name: str, shape: tuple[int, ...], whole: tuple[int, ...], n: int | None = None) -> None:
+    """The shape must broadcast to the whole, and end in n if that is given."""
+    spreads = len(shape) <= len(whole) and all(a in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False))
+    if not spreads or (n is not None and shape[-1:] != (n,)):
+        least = "one number" if n is None else f"({n},)"
+        raise ValueError(f"{name} has the shape {shape}, but must be {least} or have the shape {whole}.")
+
+
+def check_columns(X: Any, intercept: bool) -> None:
+    if X.shape[-1] == 0 and not intercept:
+        raise ValueError(f"X of shape {X.shape} has no columns, and intercept=False leaves nothing to fit.")
+
+
+def whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or is_traced(value):
+        raise TypeError(f"{name} must be a whole number that is known before any trace, not {value!r}.")
+    return operator.index(value)
+
+
+def cast(array: Any, dtype: np.dtype) -> Any:
+    return None if array is None else array.astype(dtype)
 
 
 def per_row(name: str, value: Any, n: int) -> Any:
@@ -179,6 +214,12 @@ def working_type(*arrays: Any) -> np.dtype:
     if is_traced(arrays):
         return _FLOAT32
     return max((_promoted(on_host(a), a.dtype) for a in arrays), key=lambda dtype: dtype.itemsize)
+
+
+def computing_type(rows: Rows, *others: Any) -> np.dtype:
+    """The rows' working type, as far as JAX allows it while any of the operands is traced."""
+    dtype = working_type(*rows)
+    return jax.dtypes.canonicalize_dtype(dtype) if is_traced(rows, others) else dtype
 
 
 @functools.cache

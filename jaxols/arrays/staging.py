@@ -8,7 +8,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -39,21 +39,62 @@ def chunk_size(fits: int, elements_per_fit: int) -> int:
     return min(1 << (most.bit_length() - 1), 1 << (fits - 1).bit_length())
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _BOUNDARY, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _BOUNDARY)
+
+
+class Outputs:
+    """Host arrays that the results of chunks fill. The first chunk, which sets their types, must come alone."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._arrays: list[np.ndarray] = []
+        self._structure: Any = None
+
+    def put(self, where: slice | np.ndarray, results: Any, wanted: Callable[[np.ndarray], np.ndarray]) -> None:
+        leaves, structure = jax.tree.flatten(results)
+        parts = [wanted(np.asarray(leaf)) for leaf in leaves]
+        if self._structure is None:
+            self._arrays = [aligned_empty((self._count, *part.shape[1:]), part.dtype) for part in parts]
+            self._structure = structure
+        for array, part in zip(self._arrays, parts, strict=True):
+            array[where] = part
+
+    def result(self) -> Any:
+        return jax.tree.unflatten(self._structure, self._arrays)
+
+
+def is_host_work(operands: Any) -> bool:
+    """Whether NumPy can read all these arrays where they lie."""
+    on_devices = [a for a in jax.tree.leaves(operands) if isinstance(a, jax.Array)]
+    return all(not is_traced(a) and len(a.devices()) == 1 and platform(a) == "cpu" for a in on_devices)
+
+
+def like(operands: Any, results: Any) -> Any:
+    """Host results as JAX arrays, if any operand is one."""
+    model = next((a for a in jax.tree.leaves(operands) if isinstance(a, jax.Array)), None)
+    if model is None:
+        return results
+    return jax.device_put(results, None if is_traced(model) or not model.committed else next(iter(model.devices())))
+
+
 class Stager:
     """Each thread's aligned buffers."""
 
     def __init__(self) -> None:
         self._local = threading.local()
 
+    def buffer(self, slot: Hashable, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        buffers: dict = self._local.__dict__
+        if (key := (slot, shape)) not in buffers:
+            buffers[key] = aligned_empty(shape, dtype)
+        return buffers[key]
+
     def stage(self, slot: int, part: np.ndarray, length: int) -> np.ndarray:
         """A copy of part, padded to this length with its last item. Masked entries become NaN."""
         masked = np.ma.isMaskedArray(part)
-        shape, dtype = (length, *part.shape[1:]), working_type(part) if masked else part.dtype
-        buffers: dict = self._local.__dict__
-        if (key := (slot, shape)) not in buffers:
-            raw = np.empty(math.prod(shape) * dtype.itemsize + _BOUNDARY, np.uint8)
-            buffers[key] = np.ndarray(shape, dtype, raw, -raw.ctypes.data % _BOUNDARY)
-        buffer = buffers[key]
+        buffer = self.buffer(slot, (length, *part.shape[1:]), working_type(part) if masked else part.dtype)
         buffer[: len(part)] = part
         if masked:
             buffer[: len(part)][np.ma.getmaskarray(part)] = np.nan
@@ -124,7 +165,7 @@ def over_chunks(
     """
     leaves, structure = jax.tree.flatten(operands)
     count = math.prod(batch) if chosen is None else len(chosen)
-    stager, outputs, layout = Stager(), [], []  # type: tuple[Stager, list[np.ndarray], list[Any]]
+    stager, outputs = Stager(), Outputs(count)
     running: Any = contextlib.nullcontext() if overlap else threading.Lock()
     shared = {
         i: stager.stage(-1 - i, take(a, batch, slice(0, 1)), 1)
@@ -143,16 +184,11 @@ def over_chunks(
         else:
             staged = [in_place(a, start, size, stager, i) for i, a in enumerate(leaves)]
         with running:
-            results, result_structure = jax.tree.flatten(function(jax.tree.unflatten(structure, staged)))
-            jax.block_until_ready(results)
-        if not layout:
-            layout.append(result_structure)
-            outputs.extend(np.empty((count, *result.shape[1:]), result.dtype) for result in results)
-        for output, result in zip(outputs, results, strict=True):
-            output[span] = np.asarray(result)[: span.stop - start]
+            results = jax.block_until_ready(function(jax.tree.unflatten(structure, staged)))
+        outputs.put(span, results, lambda result: result[: span.stop - start])
 
     in_threads(work, range(0, count, size), dtype)
-    return jax.tree.unflatten(layout[0], outputs)
+    return outputs.result()
 
 
 def evaluate(function: Callable[[Any], Any], operands: Any, ndim: int, dtype: np.dtype, spread: int = 1) -> Any:

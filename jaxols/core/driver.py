@@ -137,7 +137,22 @@ def _look_again(solution: Solution, problem: Problem, plan: Plan, need: Need) ->
     fits = math.prod(batch)
     size = chunk_size(fits, (p + 2) * (p + 2 + n) // (2 if plan.platform == "cpu" else 1), plan)
     solution = jax.tree.map(lambda a: a.reshape(fits, *a.shape[len(batch) :]), solution)
-    wanted = looks.wants(need, solution)
+
+    def look(chosen: Array, solution: Solution) -> dict[str, Array]:
+        # The barrier keeps XLA from running the work on shared arrays before the loop, whether needed or not.
+        (rows, ridge), chosen = lax.optimization_barrier((problem, chosen))
+        before = jax.tree.map(lambda a: take(a, (fits,), chosen), solution)
+        ridge = None if ridge is None else take(ridge, batch, chosen)
+        return looks.again(need, Chunk(rows, chosen, size, batch), ridge, plan, before)
+
+    return _with_needs(revisit(solution, looks.wants(need, solution), size, look), batch)
+
+
+def revisit(
+    solution: Solution, wanted: Array, size: int, look: Callable[[Array, Solution], dict[str, Array]]
+) -> Solution:
+    """Change the wanted fits of a flat batch, size at a time. look gets their positions, padded with one too great."""
+    fits = len(wanted)
     count, length = wanted.sum(dtype=jnp.int32), math.ceil(fits / size) * size
     queue = lax.cond(
         count > 0,
@@ -146,15 +161,12 @@ def _look_again(solution: Solution, problem: Problem, plan: Plan, need: Need) ->
     )
 
     def step(i: Array, solution: Solution) -> Solution:
-        # The barrier keeps XLA from running the work on shared arrays before the loop, whether needed or not.
-        (rows, ridge), chosen = lax.optimization_barrier((problem, lax.dynamic_slice_in_dim(queue, i * size, size)))
-        before = jax.tree.map(lambda a: take(a, (fits,), chosen), solution)
-        ridge = None if ridge is None else take(ridge, batch, chosen)
-        changed = lax.optimization_barrier(looks.again(need, Chunk(rows, chosen, size, batch), ridge, plan, before))
+        chosen = lax.dynamic_slice_in_dim(queue, i * size, size)
+        changed = lax.optimization_barrier(look(chosen, solution))
         updated = {name: getattr(solution, name).at[chosen].set(new, mode="drop") for name, new in changed.items()}
         return solution._replace(**updated)
 
-    return _with_needs(lax.fori_loop(np.int32(0), (count + size - 1) // size, step, solution), batch)
+    return lax.fori_loop(np.int32(0), (count + size - 1) // size, step, solution)
 
 
 def _with_needs(solution: Solution, batch: tuple[int, ...]) -> tuple[Solution, Array]:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jaxols.core import pair, panels, small
-from jaxols.core.moments import Moments, count_totals
+from jaxols.core.moments import Sums, count_totals
 from jaxols.core.pair import Pair, exponent_above, power_of_two
 from jaxols.core.panels import Block, per_panel
 from jaxols.core.rows import Pass, Plan, Source
@@ -41,13 +41,21 @@ def noise(dtype: np.dtype, n: int) -> float:
     return max(6 * min(n, _BLOCK_ROWS), 32) * float(jnp.finfo(dtype).eps) * 4.0 ** -grid_bits(dtype)
 
 
-def exact_moments(source: Source, plan: Plan) -> tuple[Moments, Survey]:
+def exact_moments(source: Source, plan: Plan) -> tuple[Sums, Survey]:
     """The moments, with each column divided by its unit so that no product overflows."""
-    narrow = source.shape[2] <= _NARROW
-    survey = _survey(*source.fold(Pass(_extremes_and_totals, narrow, plan.block_rows), plan))
-    gram, *counts = source.fold(Pass(_block_sums, narrow, _BLOCK_ROWS), plan, survey.origin, survey.unit)
-    origin = survey.origin * power_of_two(-survey.unit[1:], plan.dtype)
-    return Moments.of(gram, origin[:-1], origin[-1], *counts), survey
+    found = survey(source, plan)
+    gram, *counts = sums(source, plan, found)
+    origin = found.origin * power_of_two(-found.unit[1:], plan.dtype)
+    return Sums.of(gram, origin[:-1], origin[-1], *counts), found
+
+
+def survey(source: Source, plan: Plan) -> Survey:
+    return _survey(*source.fold(Pass(_extremes_and_totals, source.shape[2] <= _NARROW, plan.block_rows), plan))
+
+
+def sums(source: Source, plan: Plan, found: Survey) -> list[Pair]:
+    """The products of [1, X, y] about the origin and in the units; the count; with weights, the sum of their logs."""
+    return source.fold(Pass(_block_sums, source.shape[2] <= _NARROW, _BLOCK_ROWS), plan, found.origin, found.unit)
 
 
 def grid_bits(dtype: np.dtype) -> int:

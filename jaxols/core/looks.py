@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxols.core import cholesky, exact, polish, small, solver
-from jaxols.core.moments import Moments, moments, reads_in_place
+from jaxols.core.moments import Sums, moments, reads_in_place
 from jaxols.core.pair import power_of_two
 from jaxols.core.rows import Plan, Source
 from jaxols.core.small import Small, settle
-from jaxols.core.solution import Need, Solution, Status, batch_first, batch_last, code
+from jaxols.core.solution import Need, Solution, Status, batch_first, batch_last, code, fields
 
 # OK's promise alone would allow greater losses in float64. These keep the plain pass near 12 digits.
 _PLAIN_INVERSE_LOSS = 1e3
@@ -38,8 +38,8 @@ def again(need: Need, source: Source, ridge: Array | None, plan: Plan, solution:
     if need == Need.GUARD:
         solution = first_look(source, ridge, plan, True)
     else:
-        solution = _judge_exact(*exact.exact_moments(source, plan), ridge, plan, source.shape[1])
-    return {name: field for name, field in solution._asdict().items() if field is not None}
+        solution = judge_exact(*exact.exact_moments(source, plan), ridge, plan, source.shape[1])
+    return fields(solution)
 
 
 def wants(need: Need, solution: Any) -> Any:
@@ -48,10 +48,10 @@ def wants(need: Need, solution: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "n", "guarded", "in_place"), inline=True)
-def judged(sums: Moments, ridge: Array | None, plan: Plan, n: int, guarded: bool, in_place: bool) -> Solution:
+def judged(sums: Sums, ridge: Array | None, plan: Plan, n: int, guarded: bool, in_place: bool) -> Solution:
     """judge_plain, with the batch first."""
 
-    def judge(sums: Moments, ridge: Array | None) -> Solution:
+    def judge(sums: Sums, ridge: Array | None) -> Solution:
         return batch_first(judge_plain(sums, ridge, plan, n, guarded, in_place))
 
     if ridge is not None:
@@ -69,19 +69,26 @@ def _spread(tree: Any) -> Any:
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], fits)), tree)
 
 
-def _penalty(ridge: Array, sums: Moments) -> Array:
+def _penalty(ridge: Array, sums: Sums) -> Array:
     """Of each column of [1, X]. A ridge that is not valid spoils the solution, and the second look names the cause."""
     return jnp.where(small.position(len(sums.x_origin) + 1) > 0, jnp.where(ridge < 0, np.nan, ridge), 0)
 
 
 def judge_plain(
-    sums: Moments, ridge: Array | None, plan: Plan, n: int, guarded: bool = True, in_place: bool = False
+    sums: Sums,
+    ridge: Array | None,
+    plan: Plan,
+    n: int,
+    guarded: bool = True,
+    in_place: bool = False,
+    min_obs: Any = 1,
+    can_polish: bool = True,
 ) -> Solution:
     """Solve plain moments, and decide which look each fit needs next. The batch is last."""
     unshifted = in_place and not guarded
     noise = max(min(n, plan.block_rows) / 8, 4) * float(jnp.finfo(plan.dtype).eps)
     coef_limit, stderr_limit = (error / noise for error in solver.promise(plan.dtype))
-    solution, loss = solver.solve(sums, None if ridge is None else _penalty(ridge, sums), plan, noise)
+    solution, loss = solver.solve(sums, None if ridge is None else _penalty(ridge, sums), plan, noise, min_obs)
     if unshifted:
         offset = jnp.sqrt(1 + jnp.where(sums.y_origin == 0, 0, sums.nobs * sums.y_origin**2 / sums.yy))
         loss = loss._replace(coef=loss.coef * offset, rss=(loss.rss + 1) * offset)
@@ -100,7 +107,9 @@ def judge_plain(
     polishable &= (loss.rss * noise < 0.1) | (loss.inverse**2 * loss.cancellation <= 16 * eps**2 / noise**3)
     if plan.dtype == np.float64:  # a coefficient far below its standard error keeps 13 digits of its own
         polishable &= (loss.rss * noise >= 0.1) | (loss.inverse * loss.own <= (125 / residual_gain) ** 2)
-    need = code(done, Need.NOTHING, code(polishable & (ridge is None), Need.POLISH, Need.DOUBLE_WORD))
+    need = code(
+        done, Need.NOTHING, code(polishable if can_polish and ridge is None else False, Need.POLISH, Need.DOUBLE_WORD)
+    )
     need = code(loss.constant * noise < 0.1, need, Need.DOUBLE_WORD)
     need = code(solution.status == Status.TOO_FEW_ROWS.value, Need.NOTHING, need)
     need = code(settle(_in_range(sums)), need, Need.DOUBLE_WORD)
@@ -110,7 +119,7 @@ def judge_plain(
     return solver.finish(solution, solution.status, need)
 
 
-def _in_range(sums: Moments) -> Array:
+def _in_range(sums: Sums) -> Array:
     """Whether the sums are finite and clear of overflow and underflow, and their zeros are true ones."""
     high = 2.0 ** (jnp.finfo(sums.yy.dtype).maxexp * 3 // 4)
     x_squares, weight = small.diagonal(sums.zz)[1:], sums.zz[0, 0]
@@ -126,26 +135,31 @@ def _in_range(sums: Moments) -> Array:
     return (x_fine & y_fine & weight_fine & ~vanished) | ((sums.nobs == 0) & (weight == 0))
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "n"))
-def _judge_exact(sums: Moments, survey: exact.Survey, ridge: Array | None, plan: Plan, n: int) -> Solution:
+@functools.partial(jax.jit, static_argnames=("plan", "n", "can_polish"))
+def judge_exact(
+    sums: Sums, survey: exact.Survey, ridge: Array | None, plan: Plan, n: int, min_obs: Any = 1, can_polish: bool = True
+) -> Solution:
+    """Solve double-word moments. The batch is first."""
     noise = exact.noise(plan.dtype, n)
     coef_limit, stderr_limit = (error / noise for error in solver.promise(plan.dtype))
     penalty = None
     if ridge is not None:
         sums, survey, ridge = _spread((sums, survey, ridge))
         penalty = _times(_penalty(ridge, sums), -2 * (survey.unit[0] + survey.unit[:-1]))
-    solution, loss = solver.solve(sums, penalty, plan, noise)
+    solution, loss = solver.solve(sums, penalty, plan, noise, min_obs)
     solution = _in_own_units(solution, survey.unit, plan)
     trusted = ((loss.coef <= coef_limit / 2) & (loss.inverse <= stderr_limit / 2)) | (solution.rank == 0)
-    if ridge is not None:  # no polish follows, to find residuals that large terms hide
+    if not (can_polish := can_polish and ridge is None):  # which would find residuals that large terms hide
         trusted &= (loss.rss <= stderr_limit) | (loss.cancellation < 100)
+    trusted &= sums.nobs < jnp.iinfo(sums.nobs.dtype).max  # where a count stops
     status = jnp.where(trusted | (solution.status == Status.TOO_FEW_ROWS), solution.status, Status.ILL_CONDITIONED)
     status = jnp.where(survey.finite & ~small.some(jnp.isinf(solution.coef)), status, Status.NON_FINITE)
     status = jnp.where(survey.negative_weight, Status.INVALID_WEIGHTS, status)
-    need = jnp.where((loss.rss <= stderr_limit / 100) | ~trusted, Need.NOTHING, Need.POLISH_RESIDUALS)
+    need = jnp.where(
+        (loss.rss <= stderr_limit / 100) | ~trusted | (not can_polish), Need.NOTHING, Need.POLISH_RESIDUALS
+    )
     if ridge is not None:
         status = jnp.where(ridge < 0, Status.INVALID_WEIGHTS, jnp.where(ridge < np.inf, status, Status.NON_FINITE))
-        need = jnp.zeros_like(need)
     return batch_first(solver.finish(solution, status, need))
 
 

@@ -20,7 +20,15 @@ from jaxols.core.small import Small
 _FUSED_BORDER = 40  # up to so many columns, a CPU sums the border of X'X fastest column by column
 
 
-class Moments(NamedTuple):
+class Fading(NamedTuple):
+    """What the covariance needs of rows that have faded, each by its own factor f. The batch is last."""
+
+    gram: Small  # the products of [Z, y], with f**2 in place of f
+    count: Small  # the sum of f
+    square: Small  # the sum of f**2
+
+
+class Sums(NamedTuple):
     """Weighted sums of products of the shifted columns Z = [1, X - origin] and y - origin. The batch is last.
 
     What the fits share has batch size 1.
@@ -33,14 +41,30 @@ class Moments(NamedTuple):
     y_origin: Float[Array, " #fits"]
     nobs: Int[Array, " #fits"]
     log_weight: Float[Array, " #fits"] | None
+    fading: Fading | None = None
 
     @classmethod
-    def of(cls, gram: Small, x_origin: Small, y_origin: Array, count: Pair, log_weight: Pair | None = None) -> Moments:
+    def of(
+        cls,
+        gram: Small,
+        x_origin: Small,
+        y_origin: Array,
+        count: Pair | Array,
+        log_weight: Pair | Array | None = None,
+        fading: Fading | None = None,
+    ) -> Sums:
         """From the products of [Z, y]."""
-        return cls(gram[:-1, :-1], gram[:-1, -1], gram[-1, -1], x_origin, y_origin, _whole(count), rounded(log_weight))
+        nobs = whole(count) if isinstance(count, Pair) else count
+        return cls(gram[:-1, :-1], gram[:-1, -1], gram[-1, -1], x_origin, y_origin, nobs, rounded(log_weight), fading)
 
 
-def moments(source: Source, plan: Plan, *, guarded: bool, dense: bool = False) -> Moments:
+def moved(gram: Small, step: Small) -> Small:
+    """The products of columns that begin with the ones, once step is added to each."""
+    half = gram + gram[:, :1] * step
+    return half + half[:1] * step[:, None]
+
+
+def moments(source: Source, plan: Plan, *, guarded: bool, dense: bool = False) -> Sums:
     """Sum the products in one pass.
 
     A pass that is not guarded is faster, but a missing value makes its fit's sums NaN, and many columns get no shift.
@@ -50,24 +74,24 @@ def moments(source: Source, plan: Plan, *, guarded: bool, dense: bool = False) -
     if not guarded and p > panels.NARROW and not source.shares_design:
         zz, zy, yy = source.fold(Pass(_unshifted_sums, False, plan.block_rows, in_place=True), plan)
         zeros = jnp.zeros((p + 1, 1), plan.dtype)
-        return Moments(zz.hi, zy.hi, yy.hi, zeros[:-1], zeros[-1], jnp.full(1, n, jnp.int32), None)
+        return Sums(zz.hi, zy.hi, yy.hi, zeros[:-1], zeros[-1], jnp.full(1, n, jnp.int32), None)
     # Rows far apart cost cache misses, and are worth them only where the first rows may be missing.
     x_origin, y_origin = origins(source, plan, (0, n // 2, n - 1) if guarded and n > 128 else (0, 1 % n, 2 % n))
     if source.shares_design:
         reading = Pass(_shared_sums if guarded else _shared_sums_in_place, False, plan.block_rows, in_place=not guarded)
         zz, zy, yy, count, *logs = source.fold(reading, plan, x_origin, y_origin)
-        return Moments(zz.hi, zy.hi, yy.hi, x_origin, y_origin, _whole(count), logs[0].hi if logs else None)
+        return Sums(zz.hi, zy.hi, yy.hi, x_origin, y_origin, whole(count), logs[0].hi if logs else None)
     if p > panels.NARROW:
         gram, *counts = source.fold(Pass(_wide_sums, False, plan.block_rows), plan, small.join(x_origin, y_origin))
-        return Moments.of(gram.hi, x_origin, y_origin, *(counts or [gram[0, 0]]))
+        return Sums.of(gram.hi, x_origin, y_origin, *(counts or [gram[0, 0]]))
     origin = Entries.of([*x_origin, y_origin])
     totals = source.fold(Pass(_NARROW_TERMS[guarded], True, plan.block_rows, by_row=True), plan, origin)
     upper, counts = totals[: (p + 2) * (p + 3) // 2], totals[(p + 2) * (p + 3) // 2 :]
     if dense or p > plan.entry_columns:
         gram = small.symmetric(jnp.stack([total.hi for total in upper]))
-        return Moments.of(gram, x_origin, y_origin, *(counts or upper[:1]))
+        return Sums.of(gram, x_origin, y_origin, *(counts or upper[:1]))
     gram = small.symmetric(Entries.of(total.hi for total in upper))
-    return Moments.of(gram, origin[:-1], y_origin, *(counts or upper[:1]))
+    return Sums.of(gram, origin[:-1], y_origin, *(counts or upper[:1]))
 
 
 def reads_in_place(source: Source | Rows) -> bool:
@@ -197,5 +221,5 @@ def _by_design(y: Float[Array, "fits blocks rows"], Z: Array) -> Float[Array, "c
 _NARROW_TERMS = {guarded: functools.partial(_narrow_terms, guarded=guarded) for guarded in (False, True)}
 
 
-def _whole(count: Pair) -> Array:
+def whole(count: Pair) -> Array:
     return count.hi.astype(jnp.int32) + count.lo.astype(jnp.int32)

@@ -71,6 +71,24 @@ def times(matrix: Small, vector: Small, *, transposed: bool = False) -> Small:
     return total(matrix * vector[:, None]) if transposed else total(matrix * vector, 1)
 
 
+def product(left: Small, right: Small) -> Small:
+    """left' right."""
+    if isinstance(left, jax.Array) and left.shape[1] > _UNROLLED:
+        return jnp.einsum("ijf,ilf->jlf", left, right, precision=lax.Precision.HIGHEST)
+    return settle(total(left[:, :, None] * right[:, None]))
+
+
+def transposed(matrix: Small) -> Small:
+    return Entries(matrix.items.T) if isinstance(matrix, Entries) else matrix.swapaxes(0, 1)
+
+
+def entries(x: Small, ndim: int = 1) -> Entries:
+    """A vector or a matrix, entry by entry."""
+    if isinstance(x, Entries):
+        return x
+    return Entries(Entries.of(x[index] for index in np.ndindex(x.shape[:ndim])).items.reshape(x.shape[:ndim]))
+
+
 def greatest(x: Small) -> Small:
     """The greatest of values that are not negative."""
     return _reduce(maximum, functools.partial(jnp.max, initial=0), 0.0, x, 0)

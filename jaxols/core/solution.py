@@ -71,8 +71,21 @@ class Solution(NamedTuple):
     kept: Bool[Array, "*batch k"]
     log_weight: Float[Array, "*batch"] | None = None  # the sum of the logarithms of the weights
     meat: Float[Array, "*batch k*(k+1)//2"] | None = None  # the covariance is sigma² root meat root'; None for identity
-    effective_df: Float[Array, "*batch"] | None = None  # takes the place of nobs - rank under a ridge penalty
+    effective_df: Float[Array, "*batch"] | None = None  # takes the place of nobs - rank under a penalty or fading
     test_df: Float[Array, "*batch"] | None = None  # of t statistics, where that differs from the residuals'
+    effective_nobs: Float[Array, "*batch"] | None = None  # of rows that fade; the norms are scaled to it
+    fitted: Float[Array, "*batch"] | None = None  # of a window, at its own last row
+    forecast: Float[Array, "*batch"] | None = None  # at that row, from the window before
+
+
+def fields(solution: Solution) -> dict[str, Array]:
+    """Those that it has."""
+    return {name: field for name, field in solution._asdict().items() if field is not None}
+
+
+def slim(solution: Solution) -> Solution:
+    """Without the fields that only further work on the rows, or the whole covariance, needs."""
+    return solution._replace(**dict.fromkeys(("origin", "exponent", "shifted_coef", "root", "kept", "meat")))  # type: ignore[arg-type]
 
 
 def code(condition: Any, this: Any, otherwise: Any) -> Any:
@@ -97,21 +110,19 @@ def batch_first(solution: Solution) -> Solution:
     batch = solution.r2.shape
 
     def move(name: str, field: Small) -> Any:
-        dtype = _OTHER_TYPES.get(name, solution.r2.dtype)
+        dtype = field.dtype if name == "nobs" else _OTHER_TYPES.get(name, solution.r2.dtype)
         if isinstance(field, Entries):
             return field.stack(batch, dtype, -1)
         field = jnp.asarray(field, dtype)
         field = jnp.broadcast_to(field, field.shape[: max(field.ndim - len(batch), 0)] + batch)
         return jnp.moveaxis(field, range(-len(batch), 0), range(len(batch)))
 
-    fields = packed(solution)._asdict()
-    return Solution(**{name: move(name, field) for name, field in fields.items() if field is not None})
+    return solution._replace(**{name: move(name, field) for name, field in fields(packed(solution)).items()})
 
 
 def packed(solution: Solution) -> Solution:
-    return solution._replace(
-        root=small.upper(solution.root), meat=None if solution.meat is None else small.upper(solution.meat)
-    )
+    matrices = {"root": solution.root, "meat": solution.meat}
+    return solution._replace(**{name: small.upper(matrix) for name, matrix in matrices.items() if matrix is not None})
 
 
 def full_root(solution: Solution) -> Float[Array, "*batch k k"]:
@@ -135,6 +146,12 @@ def residual_df(solution: Solution) -> Array:
     return where(has_estimates(solution.status), df, 0).astype(solution.residual_norm.dtype)
 
 
+def sample_size(solution: Solution) -> Array:
+    """As a float: nobs, or the effective number of rows that fade."""
+    size = solution.nobs if solution.effective_nobs is None else solution.effective_nobs
+    return size.astype(solution.residual_norm.dtype)
+
+
 @functools.cache
 def shapes(
     batch: tuple[int, ...], p: int, intercept: bool, dtype: np.dtype, weighted: bool, ridge: bool = False
@@ -143,12 +160,16 @@ def shapes(
     k = p + intercept
     lengths = {"coef": k, "stderr": k, "origin": p + 1, "exponent": p + 2, "shifted_coef": k, "kept": k}
     lengths["root"] = lengths["meat"] = k * (k + 1) // 2
-    fields = {
+    every = {
         name: jax.ShapeDtypeStruct((*batch, lengths[name]) if name in lengths else batch, _OTHER_TYPES.get(name, dtype))
         for name in Solution._fields
     }
-    absent = {"log_weight": not weighted, "meat": not ridge, "effective_df": not ridge, "test_df": True}
-    return Solution(**{name: field for name, field in fields.items() if not absent.get(name)})  # type: ignore[arg-type]
+    optional = dict.fromkeys(Solution._field_defaults, False) | {
+        "log_weight": weighted,
+        "meat": ridge,
+        "effective_df": ridge,
+    }
+    return Solution(**{name: field for name, field in every.items() if optional.get(name, True)})  # type: ignore[arg-type]
 
 
 _OTHER_TYPES = {

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxols.core import cholesky, ridge, small
+from jaxols.core import cholesky, meat, small
 from jaxols.core.entries import each
-from jaxols.core.moments import Moments
+from jaxols.core.moments import Fading, Sums, moved
 from jaxols.core.pair import Pair, exponent_above, rounded
 from jaxols.core.rows import Plan
 from jaxols.core.small import Small, greatest, maximum, nonzero, settle, sqrt, total, where
@@ -33,13 +33,13 @@ def promise(dtype: Any) -> tuple[float, float]:
     return (1e-9, 1e-6) if dtype == np.float64 else (1e-3, 1e-3)
 
 
-def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> tuple[Solution, Losses]:
+def solve(sums: Sums, penalty: Array | None, plan: Plan, noise: float, min_obs: Any = 1) -> tuple[Solution, Losses]:
     """Solve the normal equations, whose entries have the relative error noise and squares that are in range.
 
     penalty is the ridge penalty of each column of [1, X]. The batch is last. stderr is that for sigma = 1, until
     finish completes the solution.
     """
-    zz, zy, yy, x_origin, y_origin, nobs, log_weight = moments
+    zz, zy, yy, x_origin, y_origin, nobs, log_weight, fading = sums
     first = 0 if plan.intercept else 1  # of the columns of [1, X], the first that the model has
     z_origin, weight = small.join(0.0, x_origin), rounded(zz)[0, 0]
     x = _Squares.of(small.diagonal(rounded(zz)), rounded(zz)[0], weight, z_origin)
@@ -55,7 +55,7 @@ def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> 
 
     # The coefficients and their variances.
     gram = zz[first:, first:]
-    factor = cholesky.factorise(gram if penalty is None else ridge.penalised(gram, penalty[first:]), slack[first:])
+    factor = cholesky.factorise(gram if penalty is None else meat.penalised(gram, penalty[first:]), slack[first:])
     shifted_coef, rss = settle(cholesky.regress(factor, zy[first:], yy))
     root = rounded(factor.V) * settle(sqrt(rounded(factor.precision)))
     variance = settle(total(root**2, 1))
@@ -71,19 +71,18 @@ def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> 
     else:
         centred, constant_loss = _spans_constant(factor, zz, x, square, slack)
         tss, vif = where(centred, tss, rounded(yy)), maximum(greatest(inflation), 1.0)
-    shrunk, df = None, nobs - rank
+    df, is_shrunk = nobs - rank, False
     if penalty is not None:
-        size = sqrt(square[first:])
-        shrunk = ridge.shrinkage(factor, gram, penalty, nobs, unshifted(root, x_origin), root, size, noise)
-        rss, df = rss - total(shifted_coef * penalty[first:] * shifted_coef), shrunk.df
+        df, is_shrunk = meat.ridge_df(factor, gram, penalty[first:], nobs)
+        rss = rss - total(shifted_coef * penalty[first:] * shifted_coef)
     rss, shifted_coef = where(df > 0, maximum(rounded(rss), 0), 0), rounded(shifted_coef)
 
     # What the data determine.
     slack = slack[first:] + 4 * float(jnp.finfo(plan.dtype).tiny)
-    root, determined, decided = _with_null_vectors(root, factor, slack, x_origin, raw_variance, variance)
+    with_null, determined, decided = _with_null_vectors(root, factor, slack, x_origin, raw_variance, variance)
     needs_a_row = (x.raw > 16 * noise * (x.shifted + x.offset)) & (penalty is None or penalty == 0)
     status = code(rank < len(root), Status.RANK_DEFICIENT, Status.OK)
-    status = settle(code(nobs < maximum(small.count(needs_a_row[first:]), 1), Status.TOO_FEW_ROWS, status))
+    status = settle(code(nobs < maximum(small.count(needs_a_row[first:]), min_obs), Status.TOO_FEW_ROWS, status))
 
     # The digits lost.
     inverse_loss = settle(where(decided, maximum(greatest(inflation), 1), np.inf))
@@ -94,7 +93,7 @@ def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> 
         _relative(error, terms, coef, x.raw[first:], maximum(y.raw, floor)),
     )
     losses = Losses(
-        inverse=inverse_loss if shrunk is None else maximum(inverse_loss, shrunk.loss),
+        inverse=inverse_loss,
         coef=sqrt(inverse_loss * relative),
         rss=where((terms > 0) & (df > 0), (terms + sqrt(inverse_loss) * y_square / 4) / rss, 0),
         own=greatest(error / nonzero(coef**2)) * rss,
@@ -103,7 +102,7 @@ def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> 
     )
     solution = Solution(
         coef=where(determined, coef, np.nan),
-        stderr=sqrt(raw_variance if shrunk is None else shrunk.variance),
+        stderr=sqrt(raw_variance),
         r2=rss,
         nobs=nobs,
         rank=rank,
@@ -116,13 +115,38 @@ def solve(moments: Moments, penalty: Array | None, plan: Plan, noise: float) -> 
         origin=small.join(x_origin, y_origin),
         exponent=each(lambda square: (exponent_above(square) + 1) >> 1, small.join(square, y_square)),
         shifted_coef=shifted_coef,
-        root=root,
+        root=with_null,
         kept=factor.kept,
         log_weight=log_weight,
-        meat=None if shrunk is None else shrunk.meat,
-        effective_df=None if shrunk is None else shrunk.df,
     )
-    return solution, losses
+    if penalty is None and fading is None:
+        return solution, losses
+
+    # Covariances that are not the inverse itself.
+    middle, size = gram, square
+    if fading is not None:
+        middle = fading.gram[:-1, :-1]
+        size = small.diagonal(rounded(middle))
+        if not plan.intercept:
+            middle, size = moved(middle, z_origin)[1:, 1:], size + size[0] * z_origin**2
+    spread = meat.spread(factor, middle, unshifted(root, x_origin), root, sqrt(size[first:]), noise)
+    loss = greatest(where(determined, spread.loss, 0)) + where(is_shrunk, inverse_loss / abs(df), 0)
+    solution = solution._replace(stderr=sqrt(spread.variance), meat=spread.meat, effective_df=df)
+    losses = losses._replace(inverse=maximum(inverse_loss, where(is_shrunk | (fading is not None), loss, 0)))
+    return solution if fading is None else _at_effective_size(solution, fading), losses
+
+
+def _at_effective_size(solution: Solution, fading: Fading) -> Solution:
+    """Fading is not precision: the rows count as (sum f)**2 / sum f**2, which their factors are scaled to sum to."""
+    per_row = rounded(fading.count) / nonzero(rounded(fading.square))
+    size, growth = rounded(fading.count) * per_row, sqrt(per_row)
+    return solution._replace(
+        effective_nobs=size,
+        effective_df=size - (solution.nobs - solution.effective_df),
+        residual_norm=solution.residual_norm * growth,
+        total_norm=solution.total_norm * growth,
+        log_weight=None if solution.log_weight is None else solution.log_weight * per_row,
+    )
 
 
 def finish(solution: Solution, status: Array, need: Array) -> Solution:
@@ -166,13 +190,8 @@ class _Squares(NamedTuple):
 
 def _without_shift(zz: Small, zy: Small, yy: Small, z_origin: Small, y_origin: Array) -> tuple[Small, Small, Small]:
     """The products of [1, X] and y themselves."""
-    half_raw = zz + zz[:, :1] * z_origin
     raw_y = zy + zz[0] * y_origin
-    return (
-        half_raw + half_raw[:1] * z_origin[:, None],
-        raw_y + raw_y[:1] * z_origin,
-        yy + (zy[0] + raw_y[0]) * y_origin,
-    )
+    return moved(zz, z_origin), raw_y + raw_y[:1] * z_origin, yy + (zy[0] + raw_y[0]) * y_origin
 
 
 def _with_null_vectors(

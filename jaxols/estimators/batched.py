@@ -48,14 +48,11 @@ def fit_line(
 def _fit(X: Any, y: Any, intercept: bool, weights: Any, cov: Covariance, ridge: Any, line: bool) -> Fit:
     problem = inputs.as_problem(inputs.as_rows(X, y, weights, line=line), ridge)
     intercept = inputs.check_flag("intercept", intercept)
-    if problem.rows.X.shape[-1] == 0 and not intercept:
-        raise ValueError(
-            f"X of shape {problem.rows.X.shape} has no columns, and intercept=False leaves nothing to fit."
-        )
-    if isinstance(cov, str) and cov == "classical":
-        return Fit(solve(problem, intercept), line)
-    kind = covariance.resolve(cov, problem.batch_shape, problem.rows.shape[1], X=X, y=y)
-    return Fit(sandwich.robust(solve(problem, intercept), problem.rows, kind), line, kind.name)
+    inputs.check_columns(problem.rows.X, intercept)
+    kind = covariance.resolve(cov, problem.batch_shape, problem.rows.y.shape[-1], X=X, y=y)
+    solution = solve(problem, intercept)
+    solution = solution if kind is None else sandwich.robust(solution, problem.rows, kind)
+    return Fit.of(solution, intercept, kind, problem.ridge, line)
 
 
 def solve(problem: Problem, intercept: bool) -> Solution:
@@ -63,11 +60,9 @@ def solve(problem: Problem, intercept: bool) -> Solution:
     rows, ridge = problem
     if ridge is None and (solution := single.solve(rows, intercept)) is not None:
         return solution
-    dtype, is_host = inputs.working_type(*rows), inputs.on_host(*rows, ridge)
-    traced = inputs.is_traced(problem)
-    dtype = jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
+    dtype, is_host, traced = inputs.computing_type(*problem), inputs.on_host(*rows, ridge), inputs.is_traced(problem)
     with inputs.Scope(dtype, traced=traced):
-        problem = Problem(rows, None if ridge is None else ridge.astype(dtype))
+        problem = Problem(rows, inputs.cast(ridge, dtype))
         if 0 in problem.batch_shape or rows.shape[1] == 0:
             return _solve_empty(problem, intercept, dtype, np if is_host else jnp)
         if is_host and problem.batch_shape == rows.batch_shape:

@@ -75,10 +75,14 @@ def fama_macbeth(
             f"X has the shape {X.shape} and y has {y.shape}. Pass X as (T, N, p) and y as (T, N); "  # type: ignore[union-attr]
             "for one predictor, pass X[..., None]."
         )
-    periods = fit(X, y, intercept=intercept, weights=weights, ridge=ridge)
+    return averaged(fit(X, y, intercept=intercept, weights=weights, ridge=ridge), cov)
+
+
+def averaged(periods: Fit, cov: HAC) -> FamaMacBeth:
+    """The means over the last batch axis."""
     with inputs.Scope(periods.coef.dtype, traced=inputs.is_traced(periods.coef)):
         series = periods.coef.swapaxes(-1, -2)
         no_columns = (np if inputs.on_host(series) else jnp).zeros((series.shape[-1], 0), series.dtype)
     rows = inputs.as_rows(no_columns, series, None)
-    kind = Kind(f"HAC, lags={lags}", lags=cov.lags, corrects_df=True)
-    return FamaMacBeth(periods, Fit(sandwich.robust(fit(no_columns, series)._solution, rows, kind), False, kind.name))
+    kind = Kind(f"HAC, lags={cov.lags}", lags=cov.lags, corrects_df=True)
+    return FamaMacBeth(periods, Fit.of(sandwich.robust(fit(no_columns, series)._solution, rows, kind), True, kind))

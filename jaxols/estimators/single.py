@@ -11,20 +11,20 @@ from jax import Array
 
 from jaxols.core import looks, scalars, small
 from jaxols.core.entries import Entries
-from jaxols.core.moments import Moments
+from jaxols.core.moments import Sums
 from jaxols.core.panels import NARROW
 from jaxols.core.rows import Plan, Rows
-from jaxols.core.solution import Solution, packed, shapes
+from jaxols.core.solution import Solution, fields, packed, shapes
 
 _FLOAT64 = np.dtype(np.float64)
-_MAX_ROWS = Plan.of(True, _FLOAT64, _FLOAT64, "cpu").block_rows
+MAX_ROWS = Plan.of(True, _FLOAT64, _FLOAT64, "cpu").block_rows
 
 
 def solve(rows: Rows, intercept: bool) -> Solution | None:
     """The solution, or None unless this is one small fit that its first look settles."""
     X, y, weights = rows
     is_plain = type(X) is type(y) is np.ndarray and X.dtype == y.dtype == _FLOAT64
-    if not (is_plain and y.ndim == 1 and 0 < X.shape[1] <= NARROW and X.shape[1] + 1 < len(y) <= _MAX_ROWS):
+    if not (is_plain and y.ndim == 1 and 0 < X.shape[1] <= NARROW and X.shape[1] + 1 < len(y) <= MAX_ROWS):
         return None
     if weights is not None and not (type(weights) is np.ndarray and weights.min() > 0):
         return None
@@ -56,13 +56,13 @@ def _judge(p: int, intercept: bool, length_bits: int, weighted: bool) -> tuple[C
     def judge(nobs: Array, log_weight: Array, *numbers: Array) -> list:
         origin, gram = Entries.of(numbers[: p + 1]), Entries(Entries.of(numbers[p + 1 :]).items.reshape(p + 2, -1))
         gram = small.symmetric(small.upper(gram))
-        sums = Moments(
+        sums = Sums(
             gram[:-1, :-1], gram[:-1, -1], gram[-1, -1], origin[:-1], origin[-1], nobs, log_weight if weighted else None
         )
         return jax.tree.leaves(packed(looks.judge_plain(sums, None, plan, 2**length_bits)))
 
     with jax.core.eval_context(), jax.enable_x64(True):
         function = scalars.in_python(judge, np.int32, *[np.float64] * (p + 2 + (p + 2) ** 2))
-    fields = {name: a for name, a in shapes((), p, intercept, _FLOAT64, weighted)._asdict().items() if a is not None}
-    layout = struct.Struct("=" + "".join(f"{field.size}{field.dtype.char}" for field in fields.values()))
-    return function, layout.pack, np.dtype([(name, field.dtype, field.shape) for name, field in fields.items()])
+    stored = fields(shapes((), p, intercept, _FLOAT64, weighted))
+    layout = struct.Struct("=" + "".join(f"{field.size}{field.dtype.char}" for field in stored.values()))
+    return function, layout.pack, np.dtype([(name, field.dtype, field.shape) for name, field in stored.items()])

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxols.core.design import moved
 from jaxols.core.panels import einsum
-from jaxols.core.solution import Solution, full_meat, full_root, has_estimates, residual_df
+from jaxols.core.solution import Solution, full_meat, full_root, has_estimates, residual_df, sample_size
 from jaxols.inference.distributions import t_critical, t_two_sided
 
 
@@ -26,7 +26,7 @@ def sigma(solution: Solution, xp: Any) -> Array:
 
 
 def adj_r2(solution: Solution, xp: Any) -> Array:
-    df, df_total = residual_df(solution), _float(solution, solution.nobs - solution.centred)
+    df, df_total = residual_df(solution), sample_size(solution) - solution.centred
     return xp.where(df > 0, 1 - df_total / xp.where(df > 0, df, 1) * (1 - solution.r2), math.nan)
 
 
@@ -39,8 +39,12 @@ def fstat(solution: Solution, xp: Any) -> Array:
     return xp.where(defined, value, math.nan)
 
 
+def unknown(solution: Solution, xp: Any) -> Array:
+    return xp.full_like(solution.r2, math.nan)
+
+
 def loglik(solution: Solution, xp: Any) -> Array:
-    n, exact = _float(solution, xp.maximum(solution.nobs, 1)), solution.residual_norm == 0
+    n, exact = xp.maximum(sample_size(solution), 1), solution.residual_norm == 0
     value = -n * (xp.log(xp.where(exact, 1, solution.residual_norm)) + (xp.log(2 * math.pi / n) + 1) / 2)
     value = value if solution.log_weight is None else value + solution.log_weight / 2
     return xp.where(has_estimates(solution.status), xp.where(exact, math.inf, value), math.nan)
@@ -51,7 +55,7 @@ def aic(solution: Solution, xp: Any) -> Array:
 
 
 def bic(solution: Solution, xp: Any) -> Array:
-    return xp.log(_float(solution, xp.maximum(solution.nobs, 1))) * parameters(solution) - 2 * loglik(solution, xp)
+    return xp.log(xp.maximum(sample_size(solution), 1)) * parameters(solution) - 2 * loglik(solution, xp)
 
 
 def tvalue(solution: Solution, xp: Any) -> Array:
@@ -107,8 +111,4 @@ def with_meat(rows: Array, solution: Solution) -> Array:
 
 def parameters(solution: Solution) -> Array:
     """The rank, or what a penalty leaves of it."""
-    return _float(solution, solution.nobs) - residual_df(solution)
-
-
-def _float(solution: Solution, count: Array) -> Array:
-    return count.astype(solution.coef.dtype)
+    return sample_size(solution) - residual_df(solution)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -57,9 +58,17 @@ class Kind:
     ids: tuple = ()  # integers, (*#batch, n), for each way of clustering
     bounds: tuple = field(default=(), metadata={"static": True})  # each lies in range(bound); None if not known
 
+    def on(self, ids: Sequence[Any]) -> Kind:
+        """For a batch of other fits, whose rows have some of these ids."""
+        powers = (bound and 1 << (bound - 1).bit_length() for bound in self.bounds)
+        bounds = (bound if bound and bound <= 2 * a.shape[-1] else None for a, bound in zip(ids, powers, strict=True))
+        return replace(self, ids=tuple(ids), bounds=tuple(bounds))
 
-def resolve(cov: Any, batch: tuple[int, ...], n: int, **labelled: Any) -> Kind:
-    """Check a robust choice against the data. labelled holds the arguments that may carry pandas indexes."""
+
+def resolve(cov: Any, batch: tuple[int, ...], n: int, **labelled: Any) -> Kind | None:
+    """Check a choice against the data; None is the classical one. labelled holds what may carry pandas indexes."""
+    if isinstance(cov, str) and cov == "classical":
+        return None
     if isinstance(cov, HAC):
         return Kind(f"HAC, lags={cov.lags}", lags=operator.index(cov.lags))
     if isinstance(cov, Cluster):
@@ -93,7 +102,7 @@ def _codes(name: str, labels: Any, batch: tuple[int, ...], n: int) -> tuple[Any,
     else:
         codes = _numbered(name, labels, ids)
     bound = 1 << int(codes.max()).bit_length()  # a power of two, so that similar data share what is compiled
-    return codes.astype(np.int32), min(bound, n) if codes.max() < n else None
+    return codes.astype(np.int32), bound if codes.max() < n else None
 
 
 def _numbered(name: str, labels: Any, ids: np.ndarray) -> np.ndarray:

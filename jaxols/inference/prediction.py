@@ -1,14 +1,19 @@
 """Fitted values at new rows."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from jaxols.core import small
+from jaxols.core.entries import Entries, each
 from jaxols.core.pair import minus, power_of_two
 from jaxols.core.panels import einsum
+from jaxols.core.small import Small
 from jaxols.core.solution import Solution, full_root, has_estimates
 from jaxols.inference import classical
 
@@ -18,6 +23,36 @@ def predict(operands: tuple[Solution, Array]) -> Array:
     solution, X = operands
     Z, defined = shifted_rows(solution, X)
     return jnp.where(defined, above_origin(solution, Z) + solution.origin[..., -1:], math.nan)
+
+
+def at_one_row(solution: Solution, x: Small) -> Array:
+    """The fitted value of each fit at a row of its own, (p, fits). The batch is last."""
+    known = small.every(each(jnp.isfinite, x))
+    z = small.settle(small.where(known, each(_shifted, x, solution.origin[:-1], solution.r2), 0))
+    z = small.join(1.0, z) if len(solution.coef) > len(z) else z
+    if isinstance(z, Entries):  # of a first look, which drops only columns of zeros
+        in_span = small.every(solution.kept | (z == 0))
+    else:
+        allowance = _one_row(solution.nobs, solution.exponent[0], solution.r2.dtype)
+        in_span = _within_span(small.times(solution.root, z, transposed=True), solution.kept, allowance)
+    value = small.total(z * solution.shifted_coef) + solution.origin[-1]
+    return jnp.where(known & in_span & has_estimates(solution.status), value, math.nan)
+
+
+def _shifted(x: Array, origin: Any, model: Array) -> Array:
+    return minus(x, jnp.asarray(origin, model.dtype))
+
+
+def from_coefficients(solution: Solution, intercept: bool) -> Solution:
+    """A slim solution, filled in well enough to predict. Without all its coefficients, a fit predicts NaN."""
+    coef, (*batch, k) = solution.coef, solution.coef.shape
+    sizes = {"origin": k + 1 - intercept, "exponent": k + 2 - intercept, "root": k * (k + 1) // 2, "kept": k}
+    types = {"exponent": np.int16, "kept": bool}
+    rest = {
+        name: np.broadcast_to(np.array(name == "kept", types.get(name, coef.dtype)), (*batch, size))
+        for name, size in sizes.items()
+    }
+    return solution._replace(shifted_coef=coef, **rest)  # type: ignore[arg-type]
 
 
 @jax.jit
@@ -68,16 +103,22 @@ def shifted_rows(solution: Solution, X: Array) -> tuple[Float[Array, "*batch m k
 
 
 def _in_span(solution: Solution, Z: Array) -> Array:
-    one_row = jnp.sqrt(solution.nobs.astype(Z.dtype)) * power_of_two(1 - solution.exponent[..., 0], Z.dtype)
-    return is_determined(solution, Z, one_row[..., None])
+    return is_determined(solution, Z, _one_row(solution.nobs, solution.exponent[..., 0], Z.dtype)[..., None])
+
+
+def _one_row(nobs: Array, weight_exponent: Array, dtype: np.dtype) -> Array:
+    return jnp.sqrt(nobs.astype(dtype)) * power_of_two(1 - weight_exponent, dtype)
 
 
 def is_determined(solution: Solution, Z: Array, allowance: Array | float = 0) -> Bool[Array, "*batch m"]:
     """Whether combinations obey the dependencies among the columns as closely as the data did, for their size."""
-    coordinates = einsum("...mk,...kj->...mj", Z, full_root(solution))
-    kept = solution.kept[..., None, :]
-    distance = jnp.sqrt((jnp.where(kept, coordinates, 0) ** 2).sum(-1))
-    return jnp.where(kept, 0, abs(coordinates)).max(-1) <= distance + allowance
+    coordinates = einsum("...mk,...kj->j...m", Z, full_root(solution))
+    return _within_span(coordinates, jnp.moveaxis(solution.kept, -1, 0)[..., None], allowance)
+
+
+def _within_span(coordinates: Small, kept: Small, allowance: Array | float) -> Array:
+    distance = jnp.sqrt(small.total(small.where(kept, coordinates, 0) ** 2))
+    return small.greatest(small.where(kept, 0, abs(coordinates))) <= distance + allowance
 
 
 def above_origin(solution: Solution, Z: Array) -> Array:

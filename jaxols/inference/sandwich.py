@@ -21,10 +21,12 @@ from jaxols.core.pair import minus
 from jaxols.core.panels import Block, Panels, per_panel
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.shield import shielded
-from jaxols.core.solution import Solution, batch_first, batch_last, refreshed, residual_df
+from jaxols.core.solution import Solution, batch_first, batch_last, refreshed, residual_df, sample_size
 from jaxols.inference.covariance import Kind
 
 Operands = tuple[Solution, Rows, Kind]
+Ways = list[tuple[Float[Array, "k k fits"], Any]]
+"""For each way of totalling the scores: the sum of s s' in the root's basis, and the number of clusters or None."""
 
 _LARGE = 2**19  # rows in all; a smaller job is over before a second way to run it has compiled
 
@@ -39,12 +41,13 @@ def robust(solution: Solution, rows: Rows, kind: Kind) -> Solution:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _in_chunks(operands: Operands, platform: str) -> dict[str, Array]:
+def changes(operands: Operands, platform: str) -> dict[str, Array]:
+    """The fields of the solution that this covariance changes."""
     return _sandwich(operands, platform, chunked=True)
 
 
-@functools.partial(_in_chunks.defjvp, symbolic_zeros=True)
-def _in_chunks_jvp(platform: str, primals: tuple[Operands], tangents: tuple[Any]) -> tuple[Any, Any]:
+@functools.partial(changes.defjvp, symbolic_zeros=True)
+def _changes_jvp(platform: str, primals: tuple[Operands], tangents: tuple[Any]) -> tuple[Any, Any]:
     """The same code without its loop, through which reverse mode would take quadratic time."""
     leaves, structure = jax.tree.flatten(primals[0])
     changes = jax.tree.leaves(tangents[0])
@@ -62,7 +65,7 @@ def _in_chunks_jvp(platform: str, primals: tuple[Operands], tangents: tuple[Any]
     return results, {name: shielded(tangent, solution) for name, tangent in d_results.items()}
 
 
-_compiled = jax.jit(lambda operands, platform: _in_chunks(operands, platform), static_argnames="platform")
+_compiled = jax.jit(lambda operands, platform: changes(operands, platform), static_argnames="platform")
 
 
 def _sandwich(operands: Operands, platform: str, chunked: bool) -> dict[str, Array]:
@@ -79,29 +82,37 @@ def _sandwich(operands: Operands, platform: str, chunked: bool) -> dict[str, Arr
         own = own._replace(root=small.settle(jnp.where(own.kept, own.root, 0)))
         own_ids = [take(a, batch, start + jnp.arange(size, dtype=jnp.int32)) for a in ids]
 
-        def meat(careful: bool) -> tuple[Array, Array]:
+        def squares(careful: bool) -> tuple[Ways, Array]:
             block = Chunk(rows, start, size, batch).block(0, 1, n, narrow, plan)
-            return _meat_and_df(own, block, kind, list(zip(own_ids, bounds, strict=True)), plan, careful)
+            return _squares(own, block, kind, list(zip(own_ids, bounds, strict=True)), plan, careful)
 
         if narrow and platform == "cpu" and fits * n >= _LARGE:
             is_easy = ((own.nobs == n) & (own.cond < float(jnp.finfo(plan.dtype).eps) ** -0.125)).all()
-            found, test_df = lax.cond(is_easy, lambda: meat(False), lambda: meat(True))
-        else:
-            found, test_df = meat(True)
-        result = batch_first(refreshed(own._replace(meat=found, test_df=test_df)))
-        return {name: getattr(result, name) for name in ("stderr", "meat", "test_df")}
+            return from_squares(own, kind, *lax.cond(is_easy, lambda: squares(False), lambda: squares(True)))
+        return from_squares(own, kind, *squares(True))
 
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), driver.in_chunks(chunk, fits, size))
 
 
-def _meat_and_df(
-    solution: Solution, block: Block, kind: Kind, ways: list[tuple[Array, int]], plan: Plan, careful: bool
-) -> tuple[Float[Array, "k k fits"], Float[Array, " fits"]]:
-    """The meat as a Solution holds it, and the degrees of freedom of t; 0 where there is no variance.
+def from_squares(solution: Solution, kind: Kind, ways: Ways, has_no_residual: Array) -> dict[str, Array]:
+    """The small-sample factors, and the fields that change. The batch of the operands is last, and theirs first."""
+    df, nobs, (meat, clusters) = residual_df(solution), sample_size(solution), ways[0]
+    if clusters is None:
+        meat, test_df = (meat * (nobs / small.nonzero(df)) if kind.corrects_df else meat), df
+    else:
+        signed = zip((1, 1, -1), ways, strict=False)
+        meat = sum(sign * count / jnp.maximum(count - 1, 1) * squares for sign, (squares, count) in signed)
+        meat, test_df = meat * ((nobs - 1) / small.nonzero(df)), jnp.stack([count for _, count in ways]).min(0) - 1
+    test_df = jnp.where(has_no_residual | (df <= 0), 0, test_df)
+    result = batch_first(refreshed(solution._replace(meat=meat * df, test_df=test_df)))
+    return {name: getattr(result, name) for name in ("stderr", "meat", "test_df")}
 
-    Without care, which halves the work, no row may be missing and the columns must be well conditioned.
-    """
-    df, nobs, root = residual_df(solution), solution.nobs.astype(plan.dtype), solution.root
+
+def _squares(
+    solution: Solution, block: Block, kind: Kind, clusterings: list[tuple[Array, int]], plan: Plan, careful: bool
+) -> tuple[Ways, Array]:
+    """Without care, which halves the work, no row may be missing and the columns must be well conditioned."""
+    root = solution.root
 
     def turned_squares(totals: Panels) -> Array:
         if careful:
@@ -109,22 +120,16 @@ def _meat_and_df(
         half = small.total(small.settle(_sum_of_squares(totals, plan))[:, :, None] * root[:, None])
         return small.total(half[:, :, None] * root[:, None])
 
-    scores, used, has_no_residual = _scores(solution, block, kind, plan, careful)
-    if ways:
-        meat, counts = jnp.zeros((), plan.dtype), []
-        for sign, (ids, bound) in zip((1, 1, -1), ways, strict=False):
-            members = _cluster_totals(used, ids, bound)
-            counts.append((members > 0).reshape(len(members), -1).sum(1, dtype=plan.dtype))
-            totals = [_cluster_totals(score, ids, bound) for score in scores]
-            meat += sign * counts[-1] / jnp.maximum(counts[-1] - 1, 1) * turned_squares(totals)
-        meat, test_df = meat * ((nobs - 1) / small.nonzero(df)), functools.reduce(jnp.minimum, counts) - 1
-    else:
-        meat = turned_squares(_running_totals(scores, kind.lags))
-        meat, test_df = (meat * (nobs / small.nonzero(df)) if kind.corrects_df else meat), df
-    return meat * df, jnp.where(has_no_residual | (df <= 0), 0, test_df)
+    each_row, used, has_no_residual = scores(solution, block, kind, plan, careful)
+    ways: Ways = []
+    for ids, bound in clusterings:
+        members = _cluster_totals(used, ids, bound)
+        count = jnp.broadcast_to((members > 0).reshape(len(members), -1).sum(1, dtype=plan.dtype), root.shape[-1])
+        ways.append((turned_squares([_cluster_totals(score, ids, bound) for score in each_row]), count))
+    return ways or [(turned_squares(running_totals(each_row, kind.lags)), None)], jnp.asarray(has_no_residual)
 
 
-def _scores(solution: Solution, block: Block, kind: Kind, plan: Plan, careful: bool) -> tuple[Panels, Array, Any]:
+def scores(solution: Solution, block: Block, kind: Kind, plan: Plan, careful: bool = True) -> tuple[Panels, Array, Any]:
     """Each row's score in units of the residual norm, whether it is used, and whether a fit has a leverage of 1."""
     known: Any = True
     ones = jnp.ones((1, *block.columns[-1].shape[1:]), plan.dtype)
@@ -152,7 +157,7 @@ def least_residual_share(dtype: Any) -> float:
     return 1e-10 if dtype == np.float64 else 1e-4
 
 
-def _running_totals(scores: Panels, lags: int) -> Panels:
+def running_totals(scores: Panels, lags: int) -> Panels:
     """The totals of every run of lags + 1 rows that overlaps the data, scaled to give the Bartlett weights."""
     if lags == 0:
         return scores
@@ -195,15 +200,15 @@ def _sum_of_squares(totals: Panels, plan: Plan) -> Float[Array, "k k fits"]:
 
 def _clusterings(kind: Kind, n: int) -> tuple[list[Array], list[int]]:
     """Each way of clustering with ids below a bound, and after two ways their intersection."""
-    ways = [(ids, bound) if bound else (_renumbered(ids), n) for ids, bound in zip(kind.ids, kind.bounds, strict=True)]
+    ways = [(ids, bound) if bound else (renumbered(ids), n) for ids, bound in zip(kind.ids, kind.bounds, strict=True)]
     if len(ways) == 2:
         (first, first_bound), (second, second_bound) = ways
         both = first_bound * second_bound
-        ways.append((first * second_bound + second, both) if both <= 4 * n else (_renumbered(first, second), n))
+        ways.append((first * second_bound + second, both) if both <= 4 * n else (renumbered(first, second), n))
     return [ids for ids, _ in ways], [bound for _, bound in ways]
 
 
-def _renumbered(*keys: Array) -> Array:
+def renumbered(*keys: Array) -> Array:
     """Number the distinct keys of each fit from 0."""
     keys = tuple(jnp.broadcast_arrays(*keys))
     *ordered, order = lax.sort(

@@ -1,0 +1,123 @@
+"""One fit for each group of the rows of a long table."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxols.arrays import inputs, ragged, staging
+from jaxols.arrays.ragged import Layout
+from jaxols.core import primitive
+from jaxols.core.rows import Plan, Problem, Rows
+from jaxols.core.solution import Solution
+from jaxols.estimators import single
+from jaxols.estimators.batched import fit
+from jaxols.inference import covariance, sandwich
+from jaxols.inference.covariance import Covariance, Kind
+from jaxols.ranges import groups as on_device
+from jaxols.result import Fit
+
+MAX_EMPTY_GROUPS = 10**7
+
+
+def fit_groups(
+    X: Any,
+    y: Any,
+    groups: Any,
+    *,
+    num_groups: int | None = None,
+    intercept: bool = True,
+    weights: Any = None,
+    cov: Covariance = "classical",
+    ridge: Any = 0.0,
+) -> Fit:
+    """Fit each group of rows as `fit` would fit those rows alone. The result has the batch shape (G,).
+
+    Args:
+        X: The design, (N, p). A 1-D X is one column.
+        y: The response, (N,).
+        groups: Each row's group, (N,), as integers from 0 to G - 1 in any order. Under a transformation, a row whose
+            id is out of range belongs to no group.
+        num_groups: G. By default one more than the greatest id; it must be given if the ids are traced.
+        intercept: As in `fit`.
+        weights: As in `fit`, (N,).
+        cov: As in `fit`. `HAC` takes each group's rows in the order in which they come.
+        ridge: One penalty, or one for each group.
+
+    >>> fit_groups([0, 0, 1, 1, 2, 2], [1, 0, 3, 1, 5, 2], [0, 1, 0, 1, 0, 1]).coef
+    array([[1., 2.],
+           [0., 1.]])
+    """
+    rows, intercept = inputs.as_rows(X, y, weights), inputs.check_flag("intercept", intercept)
+    inputs.check_columns(rows.X, intercept)
+    if rows.y.ndim != 1:
+        raise ValueError(
+            f"X, y and weights have the batch shape {rows.batch_shape}, but fit_groups takes X as (N, p) and y as (N,). "
+            "Call it for each response, or use jax.vmap."
+        )
+    inputs.check_labels(X=X, y=y, weights=weights, groups=groups)
+    ids, count = _checked_ids(groups, num_groups, len(rows.y))
+    kind, ridge = covariance.resolve(cov, (), len(rows.y), X=X, y=y), inputs.as_penalties(ridge, (count,))
+    operands, dtype = (rows, ids, ridge, kind), inputs.computing_type(rows, ids, ridge, kind)
+    if count == 0:
+        return fit(rows.X[None][:0], rows.y[None][:0], intercept=intercept)
+    with inputs.Scope(dtype, traced=inputs.is_traced(operands)):
+        if staging.is_host_work(operands):
+            rows, ids, ridge, kind = jax.tree.map(np.asanyarray, operands)
+            solution = staging.like(operands, solve(rows, Layout.of(ids, count), intercept, kind, ridge, dtype))
+        else:
+            if len(rows.y) == 0:  # a row that belongs to no group stands in
+                rows, ids, kind = jax.tree.map(lambda a: jnp.full((1, *a.shape[1:]), -1, np.int32), (rows, ids, kind))
+            plan = Plan.of(intercept, dtype, rows.X.dtype, staging.platform(rows.X))
+            rows, ids, ridge, kind = inputs.to_device((rows, ids, ridge, kind))
+            solution = on_device.solve(rows, ids, inputs.cast(ridge, dtype), kind, count, plan)
+    return Fit.of(solution, intercept, kind, ridge)
+
+
+def solve(
+    rows: Rows, layout: Layout, intercept: bool, kind: Kind | None, ridge: np.ndarray | None, dtype: np.dtype
+) -> Solution:
+    """Solve ranges of host rows, as batches of `fit`."""
+    if kind is None and ridge is None and len(layout.start) == 1 and layout.length[0] == len(rows.y) <= single.MAX_ROWS:
+        alone = single.solve(rows._replace(X=rows.X[:]), intercept)
+        if alone is not None:
+            return jax.tree.map(lambda a: a[None], alone)
+
+    def batch(own: Rows, own_kind: Kind | None, penalty: Any) -> Solution:
+        solution = primitive.solve(Problem(own, penalty), intercept, dtype)
+        return solution if own_kind is None else sandwich.robust(solution, own, own_kind.on(own_kind.ids))
+
+    solution = ragged.over_ranges(batch, rows, layout, dtype, of_rows=kind, of_ranges=inputs.cast(ridge, dtype))
+    return solution._replace(log_weight=None) if rows.weights is None else solution
+
+
+def _checked_ids(groups: Any, num_groups: Any, n: int) -> tuple[Any, int]:
+    ids = groups if isinstance(groups, jax.Array) else np.asarray(groups, None if len(np.shape(groups)) and n else int)
+    if ids.dtype.kind not in "iu" or np.ma.is_masked(groups):
+        raise TypeError(
+            f"groups has dtype {ids.dtype}, but must hold an integer from 0 to G - 1 for every row. "
+            "Number other labels with np.unique(labels, return_inverse=True), or use jaxols.ols with by=."
+        )
+    if ids.shape != (n,):
+        raise ValueError(f"groups has the shape {ids.shape}, but there are {n} rows. Pass groups as ({n},).")
+    if num_groups is not None and inputs.whole_number("num_groups", num_groups) < 0:
+        raise ValueError(f"num_groups must be 0 or more, not {num_groups}.")
+    if inputs.is_traced(ids):
+        if num_groups is None:
+            raise ValueError("groups is traced, so the number of groups is not known. Pass num_groups.")
+        return ids, operator.index(num_groups)
+    with jax.core.eval_context():
+        known = np.asarray(ids) if staging.is_host_work(ids) else ids
+        low, high = (int(known.min()), int(known.max())) if n else (0, -1)
+    count = high + 1 if num_groups is None else operator.index(num_groups)
+    if low < 0 or high >= count:
+        span = "0 or more" if num_groups is None else f"from 0 to {count - 1}"
+        raise ValueError(f"groups holds the id {low if low < 0 else high}, but ids must be {span}.")
+    if count > n + MAX_EMPTY_GROUPS:
+        raise ValueError(
+            f"There would be {count:,} groups for {n:,} rows, and at most {MAX_EMPTY_GROUPS:,} more groups than rows are "
+            "allowed. Number the ids from 0 with np.unique(groups, return_inverse=True)."
+        )
+    return ids, count

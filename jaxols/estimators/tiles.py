@@ -1,0 +1,130 @@
+"""Takes windows over host rows through a device in tiles of one shape. Each begins with the rows that it looks back on."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxols.arrays import ragged, staging
+from jaxols.core.cholesky import LIBRARY_FROM
+from jaxols.core.rows import Rows
+from jaxols.core.solution import Solution
+from jaxols.inference.covariance import Kind
+from jaxols.ranges import windows as on_device
+from jaxols.ranges.series import Clock
+from jaxols.ranges.windows import Shape, Windows
+
+if TYPE_CHECKING:
+    from jaxols.estimators.rolling import Extent
+
+_SMALL_TILE = 2**11  # windows
+
+
+@dataclass(frozen=True)
+class Flat:
+    """Stands in for a batch of series laid end to end, where that would take a copy."""
+
+    array: np.ndarray  # (*batch, n, ...)
+    ndim_of_rows: int
+
+    @classmethod
+    def of(cls, a: Any, batch: tuple[int, ...], n: int) -> Any:
+        a, axes = ragged.filled(a), len(batch) + 1
+        whole = np.broadcast_to(a, (*batch, n, *a.shape[axes:]))
+        return (
+            whole.reshape(-1 if whole.size else np.prod(batch, dtype=int) * n, *a.shape[axes:])
+            if whole.flags.c_contiguous
+            else cls(whole, axes)
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return -1, *self.array.shape[self.ndim_of_rows :]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        *batch, n = self.array.shape[: self.ndim_of_rows]
+        if rows.stop - rows.start < n:
+            return self.array[np.unravel_index(np.arange(rows.start, rows.stop), (*batch, n))]
+        first, last = rows.start // n, -(-rows.stop // n)
+        series = self.array[np.unravel_index(np.arange(first, last), batch) if batch else None]
+        return series.reshape((last - first) * n, *self.shape[1:])[rows.start - first * n : rows.stop - first * n]
+
+
+def solve(
+    rows: Rows,
+    start: Any,
+    clock: Clock | None,
+    ridge: Any,
+    kind: Kind | None,
+    edges: np.ndarray,
+    order: np.ndarray | None,
+    extent: Extent,
+    shape: Shape,
+) -> Solution:
+    """Series i is made of the rows order[edges[i]:edges[i + 1]].
+
+    start, which counts from the first row of its series, clock and ridge are in that order already.
+    """
+    total, p, dtype = int(edges[-1]), rows.X.shape[1], shape.plan.dtype
+    size, back = _tile(total, p, shape.most)
+    stager, outputs = staging.Stager(), staging.Outputs(total)
+    running: Any = threading.Lock() if p + 1 >= LIBRARY_FROM else contextlib.nullcontext()
+
+    def work(first: int) -> None:
+        """The tile's first window only makes the forecast for the second, which is that of the row first."""
+        stop, base = min(first + size - 1, total), first - 1 - back
+
+        def staged(slot: str, tree: Any, since: int, order: np.ndarray | None = None, pad: int = 0) -> Any:
+            span = slice(max(since, 0), stop)
+
+            def stage(path: Any, a: Any) -> np.ndarray:
+                buffer = stager.buffer((slot, path), (first - 1 + size - since, *a.shape[1:]), a.dtype)
+                ragged.gather(a, span if order is None else order[span], buffer[span.start - since : stop - since])
+                buffer[: span.start - since] = buffer[stop - since :] = pad
+                return buffer
+
+            return jax.tree.map_with_path(stage, tree)
+
+        series_start = _series_starts(edges, first - 1, size) - base
+        own_rows, own_kind = staged("rows", rows, base, order, pad=1), staged("ids", kind, base, order)
+        own_start, own_ridge = staged("windows", (start, ridge), first - 1)
+        own_start, series_start = (
+            None if a is None else np.maximum(a, 0).astype(np.int32)
+            for a in (None if start is None else series_start + own_start, series_start)
+        )
+        fading = staged("clock", clock, base) if extent.halflife is None else dtype.type(extent.halflife)
+        windows = Windows(own_rows, series_start, own_start, fading, np.int32(extent.min_obs), own_ridge, own_kind)
+        with running:
+            solution = on_device.first_look(windows, shape)
+            if np.asarray(solution.need)[: stop - first + 1].any():
+                solution = on_device.second_look(solution, windows, shape)
+            solution = jax.block_until_ready(on_device.with_covariance(solution, windows, shape))
+        outputs.put(slice(first, stop), solution, lambda a: a[1 : stop - first + 1])
+
+    staging.in_threads(work, range(0, total, size - 1), dtype)
+    return outputs.result()
+
+
+def _tile(total: int, p: int, most: int) -> tuple[int, int]:
+    """The windows in a tile, and the rows before them."""
+    usual = staging.chunk_size(2**30, (p + 2) ** 2 // 2)
+    size, whole = max(usual, 4 << (most - 1).bit_length()), max(1 << total.bit_length(), min(_SMALL_TILE, usual))
+    if whole > size:
+        return size, most
+    return whole if whole <= _SMALL_TILE or whole > usual else usual, 0
+
+
+def _series_starts(edges: np.ndarray, first: int, count: int) -> np.ndarray:
+    """Where the series of each of so many rows begins. Rows beyond either end are each a series of their own."""
+    low, high = np.searchsorted(edges, [first, first + count - 1], "right")
+    starts = np.r_[edges[low - 1] if low else first, edges[low:high], np.arange(edges[-1] + 1, first + count)]
+    return np.repeat(starts, np.diff(np.maximum(starts, first), append=first + count))

@@ -1,0 +1,70 @@
+"""The looks at ranges: a plain tally of each, and a double-word one of those that need it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxols.core import driver, surrogate, tally
+from jaxols.core.rows import Plan
+from jaxols.core.solution import Need, Solution, batch_first, batch_last, fields
+from jaxols.ranges.series import Cores, Ranges, Series, Summer, pick, positions
+
+
+class Job(NamedTuple):
+    """Ranges of a series, and how to solve them."""
+
+    series: Series
+    ranges: Ranges
+    ridge: Array | None  # for each range
+    min_obs: Any
+    most: int  # rows in a range
+    plan: Plan
+    report: Callable[[Solution, Array], Solution] = lambda solution, _: solution  # for these ranges; the batch is last
+
+    @property
+    def count(self) -> int:
+        return len(self.ranges.start)
+
+    def penalty(self, chosen: Array) -> Array | None:
+        return None if self.ridge is None else pick(self.ridge, chosen)
+
+    def summer(self, leaf: Any) -> Summer:
+        return Summer.of(leaf, self.plan, self.most, len(self.series.X), len(self.series.y) // self.count)
+
+
+def first_look(job: Job) -> Solution:
+    summer = job.summer(tally.plain)
+    cores, size = summer.cores(job.series, job.ranges), summer.chunk_size(job.count, len(job.series.X))
+
+    def chunk(start: Array) -> Solution:
+        chosen = start + positions(size)
+        sums = summer.tallies(job.series, job.ranges, cores, chosen)
+        return batch_first(job.report(tally.judge_plain(sums, job.penalty(chosen), job.plan, job.min_obs), chosen))
+
+    return driver.in_chunks(chunk, job.count, size)
+
+
+def second_look(job: Job, solution: Solution) -> Solution:
+    summer, wanted = job.summer(tally.double_word), solution.need != Need.NOTHING.value
+    start, stop = job.ranges
+    build = jax.jit(lambda: summer.cores(job.series, job.ranges))
+    model = build.eval_shape()
+    blank = model and Cores(tally.nothing_like(model.tallies), jnp.zeros_like(start))
+    # A range shorter than a block has an empty core. The first windows of a series are often the only hard ones.
+    cores = lax.cond((wanted & (stop - start >= summer.block)).any(), build, lambda: blank)
+
+    def look(chosen: Array, _: Solution) -> dict[str, Array]:
+        sums = summer.tallies(job.series, job.ranges, cores, chosen)
+        exact = batch_last(tally.solve(sums, job.penalty(chosen), job.plan, job.min_obs))
+        return fields(batch_first(job.report(exact, chosen)))
+
+    return driver.revisit(solution, wanted, summer.chunk_size(job.count, len(job.series.X)), look)
+
+
+def following(job: Job, solution: Solution) -> Solution:
+    """The job's whole solution, as a differentiable function of its series and penalty."""
+    sums = job.summer(tally.plain).every(job.series.finite(), job.ranges)
+    return surrogate.following(solution, sums, job.ridge)
