@@ -18,26 +18,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import peers
+from markdown_tables import header, ms, row
 
 from jaxols.timing import full_fit, race, random_problem
 
 jax.config.update("jax_enable_x64", True)
 SOLVERS = peers.jax_solvers()
 BARE = ("numpy", "cho_solve", "lineax", "torch")
-
-
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(title, *cells):
-    print(f"\n### {title}\n")
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
-def ms(seconds):
-    return "" if seconds is None else f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
 
 
 def with_constant(X):

@@ -8,6 +8,7 @@ from jaxols.estimators.fama_macbeth import FamaMacBeth, fama_macbeth
 from jaxols.estimators.groups import fit_groups
 from jaxols.estimators.rolling import fit_rolling
 from jaxols.estimators.stream import Moments
+from jaxols.frames import ols
 from jaxols.inference.covariance import HAC, Cluster
 from jaxols.inference.multiple import adjust_pvalues
 from jaxols.result import Fit
@@ -32,6 +33,7 @@ __all__ = [
     "fit_line",
     "fit_rolling",
     "loss",
+    "ols",
     "plot",
     "verify",
 ]

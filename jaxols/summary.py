@@ -55,7 +55,7 @@ class Summary:
 def summarise(fit: Fit, names: Sequence[Any] | None, level: float) -> Summary:
     terms, status = _terms(fit, names), np.asarray(fit.status)
     kind = "Ridge regression" if fit._is_ridge else "Least squares"
-    kind = kind if fit._solution.log_weight is None else f"Weighted {kind.lower()}"
+    kind = f"Weighted {kind.lower()}" if np.any(fit._solution.log_weight) else kind
     errors = f"Standard errors: {fit._cov_name}"
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of columns that hold only NaN
         heading, header, columns = _batch(fit, status, level) if fit.shape else _single(fit, status, level)
@@ -125,8 +125,12 @@ def _terms(fit: Fit, names: Sequence[Any] | None) -> list[str]:
     names = [names] if isinstance(names, str) else list(names)
     if len(names) not in (p, k):
         raise ValueError(f"names has {len(names)} entries, but X has {p} columns.")
-    # Control characters are spelt out, so that a terminal shows them and does not obey them.
-    return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name)) for name in ["Intercept", *names][-k:]]
+    return list(map(printable, ["Intercept", *names][-k:]))
+
+
+def printable(label: Any) -> str:
+    """With control characters spelt out, so that a terminal shows them and does not obey them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(label))
 
 
 def _notes(fit: Fit, status: np.ndarray) -> list[str]:

@@ -120,6 +120,10 @@ def in_place(a: np.ndarray, start: int, size: int, stager: Stager, slot: int) ->
     return InPlace(buffer.reshape(-1)[:length], np.int32(0))
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> list:
     """Map work over items. The first runs alone, so that it is compiled once."""
     device, x64 = jax.config.jax_default_device, jax.config.jax_enable_x64
@@ -130,8 +134,7 @@ def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> 
 
     results = [run(item) for item in items[: 1 if len(items) > 2 else 2]]
     if len(items) > 2:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        with ThreadPoolExecutor(min(cores + 1, _MAX_THREADS)) as pool:
+        with ThreadPoolExecutor(min(cores() + 1, _MAX_THREADS)) as pool:
             results += pool.map(run, items[1:])
     return results
 

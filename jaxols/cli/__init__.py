@@ -2,10 +2,14 @@
 
 import typer
 
+from jaxols.cli.bench import bench
 from jaxols.cli.demo import demo
+from jaxols.cli.fit import fit
+from jaxols.summary import printable
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(demo)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (fit, bench, demo):
+    app.command()(command)
 
 
 @app.callback()
@@ -16,5 +20,9 @@ def _about() -> None:
 def main() -> None:
     try:
         app()
-    except OSError as error:
-        raise SystemExit(f"jaxols: {error}") from None
+    except UnicodeDecodeError as error:
+        raise SystemExit(
+            f"jaxols: The file is not {error.encoding} text. Name its encoding, as in --encoding cp1252 or utf-16."
+        ) from None
+    except (OSError, ValueError, TypeError, LookupError, ImportError, NotImplementedError, MemoryError) as error:
+        raise SystemExit(f"jaxols: {printable(error) or type(error).__name__}") from None

@@ -110,8 +110,11 @@ def window_starts(times: Any, window: Any) -> Any:
     xp = np if inputs.on_host(times) else jnp
     if times.dtype.kind in "iu" and not inputs.is_traced(window):
         window = min(-int(-window // 1), np.iinfo(times.dtype).max // 2)
-    search = xp.vectorize(lambda t: xp.searchsorted(t, t - window, "right"), signature="(n)->(n)")
-    return xp.minimum(search(times), np.arange(times.shape[-1])).astype(np.int32)
+
+    def search(own: Any) -> Any:
+        return xp.minimum(xp.searchsorted(own, own - window, "right"), np.arange(len(own))).astype(np.int32)
+
+    return search(times) if times.ndim == 1 else xp.vectorize(search, signature="(n)->(n)")(times)
 
 
 def clock(times: Any, halflife: Any, dtype: np.dtype) -> Clock:

@@ -89,8 +89,7 @@ def solve(
         solution = primitive.solve(Problem(own, penalty), intercept, dtype)
         return solution if own_kind is None else sandwich.robust(solution, own, own_kind.on(own_kind.ids))
 
-    solution = ragged.over_ranges(batch, rows, layout, dtype, of_rows=kind, of_ranges=inputs.cast(ridge, dtype))
-    return solution._replace(log_weight=None) if rows.weights is None else solution
+    return ragged.over_ranges(batch, rows, layout, dtype, of_rows=kind, of_ranges=inputs.cast(ridge, dtype))
 
 
 def _checked_ids(groups: Any, num_groups: Any, n: int) -> tuple[Any, int]:

@@ -45,7 +45,7 @@ class Moments:
         """The moments of some rows, given as to `fit`. With no rows they are the start of a stream."""
         rows, intercept = inputs.as_rows(X, y, weights), inputs.check_flag("intercept", intercept)
         inputs.check_columns(rows.X, intercept)
-        dtype, (fits, n, p), batch = inputs.computing_type(rows), rows.shape, rows.batch_shape
+        dtype, (fits, n, _), batch = inputs.computing_type(rows), rows.shape, rows.batch_shape
         with inputs.Scope(dtype, traced=inputs.is_traced(rows)):
             if inputs.on_host(*rows) and fits:
                 flat = (
@@ -99,8 +99,6 @@ class Moments:
         plan = Plan(self.intercept, sums.origin.dtype, self._input_eps, staging.platform(sums.origin), False)
         moments, shape = replace(self, _tally=sums), () if penalty is None else penalty.shape
         solution = moments._apply(functools.partial(_solved, plan=plan), self._cast(penalty), shape, "ridge")
-        if not inputs.is_traced(solution) and not np.asarray(solution.log_weight).any():
-            solution = solution._replace(log_weight=None)
         return Fit.of(solution, self.intercept, None, penalty)
 
     def __repr__(self) -> str:
@@ -118,11 +116,12 @@ class Moments:
         dtype, shapes = self._tally.origin.dtype, {"these moments": self.shape, name: other_shape}
         ndim = inputs.aligned({key: (np.broadcast_to(0, shape), 0) for key, shape in shapes.items()})[0].ndim
         with inputs.Scope(dtype, traced=inputs.is_traced(self._tally, other)):
-            operands = tuple(
-                jax.tree.map(lambda a, more=ndim - len(shape): a.reshape((1,) * more + a.shape), tree)
-                for tree, shape in zip((self._tally, other), shapes.values(), strict=True)
-            )
+            operands = _with_axes(self._tally, ndim - len(self.shape)), _with_axes(other, ndim - len(other_shape))
         return staging.evaluate(function, operands, ndim, dtype, spread=8)
+
+
+def _with_axes(tree: Any, count: int) -> Any:
+    return jax.tree.map(lambda a: a.reshape((1,) * count + a.shape), tree)
 
 
 def of_ranges(rows: Rows, layout: ragged.Layout, intercept: bool, dtype: np.dtype) -> Moments:
@@ -225,7 +224,8 @@ def _of_rows(rows: Rows, dtype: np.dtype, platform: str) -> Tally:
 
     def near_summed(rows: Rows) -> Tally:
         sums = summed(lax.stop_gradient(rows))
-        assert sums.scale is not None and sums.fading is not None
+        assert sums.scale is not None
+        assert sums.fading is not None
         flat = jax.tree.map(
             lambda a: jnp.broadcast_to(a, batch + a.shape[len(batch) :]).reshape(fits, *a.shape[len(batch) :]).T, rows
         )

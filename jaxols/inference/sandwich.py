@@ -78,8 +78,7 @@ def _sandwich(operands: Operands, platform: str, chunked: bool) -> dict[str, Arr
     flat = jax.tree.map(lambda a: a.reshape(fits, *a.shape[len(batch) :]), solution)
 
     def chunk(start: Array) -> dict[str, Array]:
-        own = small.settle(batch_last(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), flat)))
-        own = own._replace(root=small.settle(jnp.where(own.kept, own.root, 0)))
+        own = prepared(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), flat))
         own_ids = [take(a, batch, start + jnp.arange(size, dtype=jnp.int32)) for a in ids]
 
         def squares(careful: bool) -> tuple[Ways, Array]:
@@ -92,6 +91,12 @@ def _sandwich(operands: Operands, platform: str, chunked: bool) -> dict[str, Arr
         return from_squares(own, kind, *squares(True))
 
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), driver.in_chunks(chunk, fits, size))
+
+
+def prepared(solution: Solution) -> Solution:
+    """With the batch last, and without the null vectors."""
+    own = small.settle(batch_last(solution))
+    return own._replace(root=small.settle(jnp.where(own.kept, own.root, 0)))
 
 
 def from_squares(solution: Solution, kind: Kind, ways: Ways, has_no_residual: Array) -> dict[str, Array]:
@@ -116,8 +121,8 @@ def _squares(
 
     def turned_squares(totals: Panels) -> Array:
         if careful:
-            return _sum_of_squares(panels.times_triangular(totals, root), plan)
-        half = small.total(small.settle(_sum_of_squares(totals, plan))[:, :, None] * root[:, None])
+            return sum_of_squares(panels.times_triangular(totals, root), plan)
+        half = small.total(small.settle(sum_of_squares(totals, plan))[:, :, None] * root[:, None])
         return small.total(half[:, :, None] * root[:, None])
 
     each_row, used, has_no_residual = scores(solution, block, kind, plan, careful)
@@ -189,7 +194,7 @@ def _cluster_totals(panel: Array, ids: Array, bound: int) -> Array:
     return by_fit(jnp.broadcast_to(panel, (len(ids), *panel.shape[1:])), ids)
 
 
-def _sum_of_squares(totals: Panels, plan: Plan) -> Float[Array, "k k fits"]:
+def sum_of_squares(totals: Panels, plan: Plan) -> Float[Array, "k k fits"]:
     """In blocks of rows, so that a long sum keeps its digits."""
     n = totals[0].shape[2]
     blocks = math.ceil(n / (4 * plan.block_rows))

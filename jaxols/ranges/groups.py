@@ -13,7 +13,7 @@ from jaxols.core import panels, small, surrogate, tally
 from jaxols.core.panels import Block
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.shield import shielded
-from jaxols.core.solution import Solution, batch_last
+from jaxols.core.solution import Solution
 from jaxols.inference import sandwich
 from jaxols.inference.covariance import Kind
 from jaxols.ranges import looks
@@ -51,8 +51,8 @@ def _ranges(ids: Array, count: int) -> Ranges:
 
 def _robust(solution: Solution, rows: Rows, ids: Array, kind: Kind, plan: Plan) -> Solution:
     """The sandwich, with each row's score taken as if the row were a fit of its own."""
-    count, n, own = len(solution.status), len(ids), batch_last(solution)
-    own, ranges = own._replace(root=jnp.where(own.kept, own.root, 0)), _ranges(ids, count)
+    count, n, own = len(solution.status), len(ids), sandwich.prepared(solution)
+    ranges = _ranges(ids, count)
     size = min(n, max(plan.chunk_elements // len(own.root) ** 2, 1))
 
     def of_row(row: tuple[Rows, Array]) -> tuple[Array, Array, Array]:

@@ -1,0 +1,155 @@
+"""jaxols fit: a formula on a file."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import jax
+import typer
+
+from jaxols import HAC, Cluster, plot
+from jaxols.cli.terminal import progress
+from jaxols.files import writing
+from jaxols.summary import Summary, printable
+
+if TYPE_CHECKING:
+    from jaxols.frames.results import Results
+
+_LISTED_ROWS = 60  # of the tidy table; more get a digest
+_FORMATS = {
+    "estimate": ".5g",
+    "std_error": ".4g",
+    "statistic": ".2f",
+    "p_value": ".3g",
+    "conf_low": ".5g",
+    "conf_high": ".5g",
+}
+
+
+class Order(enum.StrEnum):
+    dmy = "dmy"
+    mdy = "mdy"
+    ymd = "ymd"
+
+
+def _option(text: str, metavar: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+def fit(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            help="CSV or TSV (also .gz), xlsx, Parquet, a folder of Parquet files, or - for standard input."
+        ),
+    ],
+    formula: Annotated[str, typer.Argument(help="Such as 'y ~ x + C(month)'. Put names with spaces in `backticks`.")],
+    by: Annotated[list[str] | None, _option("Fit each group of this column. Repeat it for several.", "COL")] = None,
+    window: Annotated[str | None, _option("Fit each row's window: 60 (rows), 90d, or expanding.", "W")] = None,
+    time: Annotated[str | None, _option("The column that orders the rows.", "COL")] = None,
+    halflife: Annotated[str | None, _option("Rows fade by half in so many rows, or in a duration.", "H")] = None,
+    min_obs: Annotated[int | None, _option("The fewest rows that a window needs.", "N")] = None,
+    weights: Annotated[str | None, _option("The column of weights.", "COL")] = None,
+    cov: Annotated[
+        str, _option("classical, HC0 to HC3, HAC:LAGS, cluster:COL or cluster:COL,COL.", "NAME")
+    ] = "classical",
+    ridge: Annotated[float, _option("A penalty on the squared slopes.", "SIZE")] = 0.0,
+    out: Annotated[Path | None, _option("Write the tidy table as .csv, .parquet or .json.", "FILE")] = None,
+    picture: Annotated[Path | None, _option("Draw the result as .png, .svg or .pdf.", "FILE", "--plot")] = None,
+    decimal: Annotated[str | None, _option("The decimal mark, . or , where the file leaves it open.", "MARK")] = None,
+    dates: Annotated[Order | None, typer.Option(help="The order within dates such as 01/02/2024.")] = None,
+    encoding: Annotated[str, _option("Of a text file that is not UTF-8, such as cp1252 or utf-16.", "NAME")] = "utf-8",
+    sheet: Annotated[str | None, _option("The sheet of a workbook.", "NAME")] = None,
+) -> None:
+    """Fit a formula to a table in a file, or to each of its groups or windows."""
+    from jaxols.files.fitting import Dialect, fit_file
+    from jaxols.frames.options import Options
+
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"--decimal must be . or , and not {decimal!r}.")
+    options = Options.of(by, weights, _covariance(cov), _span(window), time, _span(halflife), min_obs, ridge, False)
+    source = Path("/dev/stdin") if str(file) == "-" else file
+    for option, path, suffixes in (
+        ("--out", out, writing.TABLE_SUFFIXES),
+        ("--plot", picture, writing.PICTURE_SUFFIXES),
+    ):
+        if path:
+            writing.check_target(option, path, suffixes, [source])
+    _keep_compiled_code()
+    with contextlib.ExitStack() as stack:
+        say = stack.enter_context(progress("Reading"))
+        file = _on_disk(file, stack)
+        dialect = Dialect(encoding, decimal, dates, sheet)
+        results = fit_file(file, formula, options, dialect, lambda rows: say(f"Fitting {rows:,} rows"))
+        report = _report(results, bool(out))
+        if out:
+            say(f"Writing {printable(out)}")
+            writing.write_table(results.tidy(), stack.enter_context(writing.replacing(out)))
+        if picture:
+            plot.overview(results).savefig(stack.enter_context(writing.replacing(picture)), dpi=120)
+    print(report)
+
+
+def _covariance(text: str) -> Any:
+    if match := re.fullmatch(r"(?i)hac[:=(]?(?:lags=)?(\d+)\)?", text):
+        return HAC(int(match[1]))
+    if match := re.fullmatch(r"(?i)cluster[:=]([^,]+)(?:,([^,]+))?", text):
+        return Cluster(*match.groups())
+    if re.fullmatch(r"(?i)classical|hc[0-3]", text):
+        return text.upper() if len(text) == 3 else text.lower()
+    raise ValueError(f"--cov must be classical, HC0 to HC3, HAC:LAGS (as in HAC:4) or cluster:COL, not {text!r}.")
+
+
+def _span(text: str | None) -> Any:
+    for number in (int, float):
+        with contextlib.suppress(TypeError, ValueError):
+            return number(text)  # type: ignore[arg-type]
+    return text
+
+
+def _keep_compiled_code() -> None:
+    """So that a second run does not compile again. The command owns its process, so it may set JAX's options."""
+    if jax.config.jax_compilation_cache_dir is None:
+        with contextlib.suppress(OSError, RuntimeError):
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxols"
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _on_disk(file: Path, stack: contextlib.ExitStack) -> Path:
+    """A pipe is copied, since the rows may be read more than once."""
+    if str(file) != "-" and (file.is_file() or file.is_dir()):
+        return file
+    copy = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "input"
+    with copy.open("wb") as target:
+        shutil.copyfileobj(sys.stdin.buffer if str(file) == "-" else stack.enter_context(file.open("rb")), target)
+    return copy
+
+
+def _report(results: Results, is_saved: bool) -> Summary:
+    summary, fit = results.summary(), results.fit
+    if not fit.shape:
+        return summary
+    if fit.coef.size > _LISTED_ROWS:
+        return Summary(
+            summary.heading, summary.table, [*summary.notes, *["--out FILE writes every fit."] * (not is_saved)]
+        )
+    tidy = results.tidy()
+    names, specs = tidy.column_names, ["" for _ in tidy.column_names[: -len(_FORMATS)]] + list(_FORMATS.values())
+    rows = [list(map(_cell, row.values(), specs)) for row in tidy.to_pylist()]
+    return Summary(summary.heading, [list(map(printable, names)), *rows], summary.notes)
+
+
+def _cell(value: Any, spec: str) -> str:
+    if spec:
+        return format(value, spec) if value == value else "NaN"
+    return "(missing)" if value is None else printable(value).removesuffix(" 00:00:00")

@@ -1,0 +1,171 @@
+"""The values of a formula's factors on a table. Transforms that learn from the data learn in each group."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxols.frames import formula
+from jaxols.frames.formula import Factor
+from jaxols.frames.table import Table
+
+_HANDLE_MISSING = {"isnan", "isfinite", "nan_to_num", "fmax", "fmin", "lag"}
+
+
+class Category(NamedTuple):
+    ids: Int[np.ndarray, " n"]  # -1 where there is no level
+    levels: list
+    options: Mapping[str, Any] = {}  # of formulaic's C
+
+    def on(self, levels: list) -> Category:
+        """With other levels, where any value that is not among them is missing."""
+        position = {level: i for i, level in enumerate(levels)}
+        return Category(
+            np.array([*(position.get(level, -1) for level in self.levels), -1])[self.ids], levels, self.options
+        )
+
+
+Value = np.ndarray | dict[Any, np.ndarray] | Category  # a column, several named ones, or a category
+States = dict[int, dict[int, dict]]  # what a factor has learnt: for each group, for each of its calls
+
+
+def missing(value: Value) -> Bool[np.ndarray, " n"]:
+    if isinstance(value, Category):
+        return value.ids < 0
+    return np.any([a != a for a in value.values()], 0) if isinstance(value, dict) else value != value
+
+
+def evaluate(
+    factor: Factor, table: Table, context: Mapping[str, Any], groups: Iterable[tuple[int, np.ndarray]], states: States
+) -> Value:
+    """groups gives each group's number and rows. A group that has no state yet learns one."""
+    if factor.code is None:
+        return _text(table, factor.name) if table.is_text(factor.name) else table.numbers(factor.name)
+    columns = {alias: _operand(table, name, alias == factor.category_of) for alias, name in factor.columns.items()}
+    code, names = compile(factor.code, "<formula>", "eval"), formula.functions() | {"C": _category} | dict(context)
+    learners = {
+        name: f for name, f in names.items() if name in factor.calls and hasattr(f, "__is_stateful_transform__")
+    }
+
+    def run(own: Mapping[str, Any], state: dict[int, dict]) -> Any:
+        calls = itertools.count()
+        learning = {name: _learning(f, lambda: state.setdefault(next(calls), {})) for name, f in learners.items()}
+        with np.errstate(all="ignore"):
+            return eval(code, names | learning | dict(own))  # the formula is the caller's own code; data never are
+
+    try:
+        value = run(columns, {}) if factor.is_row_by_row else _by_group(run, columns, groups, states, len(table))
+        value = _as_value(value, len(table))
+    except Exception as error:
+        raise ValueError(f"{factor.name} cannot be computed: {error}") from error
+    if factor.calls & _HANDLE_MISSING or not columns:
+        return value
+    # A comparison would turn a missing value into False.
+    absent = np.any([table.missing(name) for name in factor.columns.values()], 0)
+    if isinstance(value, Category):
+        return value._replace(ids=np.where(absent, -1, value.ids))
+    return value if isinstance(value, dict) else np.where(absent, np.nan, value)
+
+
+def _text(table: Table, name: str) -> Category:
+    """A column of text as a category, unless it seems meant as numbers."""
+    ids, levels = table.categories(name)
+    words = [i for i, level in enumerate(levels) if not _is_number(level)]
+    if 0 < 2 * len(words) <= len(levels) > 2 and not table.is_declared_category(name):
+        raise ValueError(
+            f"The column {name!r} holds numbers as text, but row {np.isin(ids, words).argmax()} has "
+            f"{levels[ids[np.isin(ids, words).argmax()]]!r}. Convert it to numbers, or write C({name}) for a category."
+        )
+    return Category(ids, levels)
+
+
+def _is_number(text: Any) -> bool:
+    try:
+        float(text)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _operand(table: Table, name: str, as_category: bool) -> Any:
+    import pandas as pd
+
+    if as_category:
+        return Category(*table.categories(name))
+    if table.is_text(name):
+        return pd.Categorical.from_codes(*table.categories(name))
+    return table.numbers(name) == 1 if table.is_boolean(name) else table.numbers(name).astype(float, copy=False)
+
+
+def _category(data: Any, contrasts: Any = None, *, levels: Any = None, **options: Any) -> Category:
+    import pandas as pd
+
+    if not isinstance(data, Category):
+        data = pd.Categorical(data)
+        data = Category(data.codes, data.categories.tolist())
+    # Whole numbers have one name, whether or not a missing value has made floats of them.
+    whole = [int(level) if isinstance(level, float) and level.is_integer() else level for level in data.levels]
+    category = Category(data.ids, whole, {"contrasts": contrasts, "levels": levels, **options})
+    return category if levels is None else category.on(list(levels))
+
+
+def _learning(transform: Callable, next_state: Callable[[], dict]) -> Callable:
+    """The transform, applied to the finite values alone."""
+
+    def apply(x: Any, *arguments: Any, **options: Any) -> Any:
+        x = np.asarray(x, float)
+        finite = np.isfinite(x)
+        value = _unwrapped(transform(x[finite], *arguments, _state=next_state(), **options))
+
+        def spread(a: np.ndarray) -> np.ndarray:
+            whole = x.copy()
+            whole[finite] = a
+            return whole
+
+        return {key: spread(a) for key, a in value.items()} if isinstance(value, dict) else spread(value)
+
+    return apply
+
+
+def _by_group(
+    run: Callable, columns: dict[str, Any], groups: Iterable[tuple[int, np.ndarray]], states: States, n: int
+) -> Any:
+    """A group that is too small for the transform gets missing values."""
+    whole: dict[Any, np.ndarray] = {}
+    failure, options = None, None
+    for group, rows in groups:
+        try:
+            value = _unwrapped(run({alias: a[rows] for alias, a in columns.items()}, states.setdefault(group, {})))
+        except (ValueError, IndexError, np.linalg.LinAlgError) as error:
+            failure = error
+            continue
+        if isinstance(value, Category):
+            value, options = np.array([*value.levels, None], object)[value.ids], value.options
+        for key, part in (value if isinstance(value, dict) else {None: value}).items():
+            if key not in whole:
+                whole[key] = np.full(n, np.nan, float if np.asarray(part).dtype.kind in "fiub" else object)
+            whole[key][rows] = part
+    if failure and not whole:
+        raise failure
+    return _category(whole[None], **options) if options else whole.get(None, whole or np.full(n, np.nan))
+
+
+def _unwrapped(value: Any) -> Any:
+    """Without formulaic's wrapper, and with several columns as a dict."""
+    names = getattr(getattr(value, "__formulaic_metadata__", None), "column_names", None)
+    value = getattr(value, "__wrapped__", value)
+    if isinstance(value, np.ndarray) and value.ndim == 2:
+        return dict(zip(names or range(value.shape[1]), value.T, strict=True))
+    return value
+
+
+def _as_value(value: Any, n: int) -> Value:
+    value = _unwrapped(value)
+    if isinstance(value, Category | dict):
+        return value
+    array = np.asarray(value)
+    return np.broadcast_to(array, n).astype(float, copy=False) if array.dtype.kind in "fiub" else _category(value)

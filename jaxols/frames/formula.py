@@ -1,0 +1,178 @@
+"""A formula as its responses, terms and factors, and what each factor needs."""
+
+from __future__ import annotations
+
+import ast
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxols.frames.table import require
+
+_NAME = r"\s*[A-Za-z_][A-Za-z_0-9]*\s*"
+_PLAIN = re.compile(rf"{_NAME}(\+{_NAME})*~{_NAME}(\+{_NAME})*")
+_QUOTED = re.compile(r"""`([^`]+)`|\bQ\((?:"([^"]+)"|'([^']+)')\)|"[^"]*"|'[^']*'""")
+_ROW_BY_ROW = {
+    "I", "C", "log", "log2", "log10", "exp", "exp2", "exp10", "sqrt", "abs", "where", "clip", "round", "nan_to_num",
+    "isin", "astype", "Treatment", "Sum", "Helmert", "Diff", "Poly", "treatment", "sum", "helmert", "diff", "poly", "SAS",
+}  # fmt: skip
+_CONTRAST_NAMES = {"treatment", "sum", "helmert", "diff", "poly", "SAS"}
+
+
+class Factor(NamedTuple):
+    """A column, or a Python expression in columns."""
+
+    name: str
+    code: str | None  # in which every column goes by an alias
+    columns: Mapping[str, str]  # by alias
+    calls: frozenset[str] = frozenset()
+    is_row_by_row: bool = True
+    looks_ahead: bool = False
+    category_of: str | None = None  # the alias, if the whole factor is C(column, ...)
+
+    @classmethod
+    def of_column(cls, name: str) -> Factor:
+        return cls(name, None, {name: name})
+
+
+class Formula(NamedTuple):
+    text: str
+    responses: tuple[str, ...]
+    terms: tuple[tuple[str, ...], ...]  # each a product of factors; without the intercept
+    intercept: bool
+    factors: Mapping[str, Factor]
+    context: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls, text: str, columns: Iterable[str] | None, context: Mapping[str, Any] | None, spare: Iterable[str] = ()
+    ) -> Formula:
+        """Parse, and check against the columns if they are known. A dot stands for all but the spare ones."""
+        if not isinstance(text, str):
+            raise TypeError(f"formula must be text such as 'y ~ x', not {type(text).__name__}. The data come second.")
+        known, context = None if columns is None else list(columns), dict(context or {})
+        if _PLAIN.fullmatch(text):  # the commonest kind, spared the slow import of formulaic
+            left, right = (list(dict.fromkeys(map(str.strip, side.split("+")))) for side in text.split("~"))
+            factors = {name: Factor.of_column(name) for name in left + right}
+            formula = cls(text, tuple(left), tuple((name,) for name in right), True, factors, context)
+        else:
+            formula = _parsed(text, known, context, set(spare))
+        if known is not None:
+            require(formula.columns(), known)
+        return formula
+
+    @property
+    def regressors(self) -> list[str]:
+        return list(dict.fromkeys(name for term in self.terms for name in term))
+
+    def columns(self, factors: Iterable[str] | None = None) -> list[str]:
+        names = self.factors if factors is None else factors
+        return list(dict.fromkeys(column for name in names for column in self.factors[name].columns.values()))
+
+    def refuse_looking_ahead(self) -> None:
+        for factor in self.factors.values():
+            if factor.looks_ahead:
+                raise ValueError(
+                    f"{factor.name} may learn from later rows, so with a window it would look ahead. "
+                    "Leave the transform out, or compute it as a column first."
+                )
+
+
+def functions() -> dict[str, Any]:
+    """What a formula can call."""
+    from formulaic.transforms import TRANSFORMS
+
+    plain = {"sqrt": np.sqrt, "abs": np.abs, "exp10": lambda x: 10.0**x}  # formulaic's exp10 is x**10
+    return {name: f for name, f in TRANSFORMS.items() if name not in ("Q", "hashed")} | plain
+
+
+def _parsed(text: str, columns: list[str] | None, context: dict[str, Any], spare: set[str]) -> Formula:
+    import formulaic
+
+    available = {"__formulaic_variables_available__": [name for name in columns or () if name not in spare]}
+    try:
+        parsed: Any = formulaic.Formula.from_spec(text, context=available)
+    except (formulaic.errors.FormulaicError, SyntaxError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(
+            f"The formula {text!r} cannot be read: {cause} Put names with spaces or symbols in `backticks`."
+        ) from None
+    sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
+    if not all(isinstance(side, formulaic.SimpleFormula) for side in sides) or not sides[0]:
+        raise ValueError(
+            f"The formula {text!r} must have the form 'y ~ x + z', with one ~ and no |. For groups, use by."
+        )
+    left, right = ([tuple(term.factors) for term in side if term != "1"] for side in sides)  # type: ignore[union-attr]
+    factors = {f.expr: _factor(f, columns, context) for term in left + right for f in term}
+    if any(len(term) > 1 for term in left) or not (left and sides[1]):
+        raise ValueError(f"The formula {text!r} needs responses joined by + on its left, and a term on its right.")
+    terms = tuple(tuple(f.expr for f in term) for term in right)
+    return Formula(text, tuple(term[0].expr for term in left), terms, len(right) < len(sides[1]), factors, context)  # type: ignore[arg-type]
+
+
+def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> Factor:
+    if factor.eval_method.value == "lookup":
+        return Factor.of_column(factor.expr)
+    if factor.eval_method.value == "literal":
+        raise ValueError(f"The formula has the bare constant {factor.expr}. Write arithmetic as I(2 * x).")
+    aliases: dict[str, str] = {}
+
+    def alias(match: re.Match) -> str:
+        name = match[1] or match[2] or match[3]
+        if name is None:
+            return match[0]
+        aliases[f"_column{len(aliases)}"] = name
+        return f"_column{len(aliases) - 1}"
+
+    code = _QUOTED.sub(alias, factor.expr)
+    root = ast.parse(code, mode="eval").body
+    nodes = list(ast.walk(root))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    heads = {id(call.func) for call in calls} | {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    provided, spelt = (
+        {*functions(), *context, "float", "int"},
+        {unicodedata.normalize("NFKC", c): c for c in columns or ()},
+    )
+    for node in nodes:
+        if isinstance(node, ast.Name) and node.id not in aliases:
+            if any(call.func is node for call in calls) and node.id not in provided:
+                raise ValueError(
+                    f"The formula calls {node.id}, which is not known. Pass context={{{node.id!r}: {node.id}}}."
+                )
+            if node.id not in provided or (node.id in spelt and id(node) not in heads):
+                aliases[node.id] = node.id if node.id in (columns or ()) else spelt.get(node.id, node.id)
+
+    across_rows = [call for call in calls if not _is_row_by_row(call.func, context)]
+    has_index = any(isinstance(node, ast.Subscript | ast.MatMult) for node in nodes)
+    is_category = isinstance(root, ast.Call) and _last_name(root.func) == "C" and root.args
+    first = root.args[0] if is_category else None  # type: ignore[attr-defined]
+    return Factor(
+        factor.expr,
+        code,
+        aliases,
+        frozenset(_last_name(call.func) for call in calls),
+        is_row_by_row=not across_rows and not has_index,
+        looks_ahead=has_index or not all(map(_looks_back, across_rows)),
+        category_of=first.id if isinstance(first, ast.Name) and first.id in aliases else None,
+    )
+
+
+def _last_name(function: ast.expr) -> str:
+    return getattr(function, "id", None) or getattr(function, "attr", "")
+
+
+def _is_row_by_row(function: ast.expr, context: dict[str, Any]) -> bool:
+    name, owner = _last_name(function), _last_name(function.value) if isinstance(function, ast.Attribute) else None
+    if name in _CONTRAST_NAMES:
+        return owner == "contr"
+    found = getattr(np, name, None) if owner == "np" else context.get(name)
+    return (isinstance(found, np.ufunc) and found.signature is None) or (name in _ROW_BY_ROW and name not in context)
+
+
+def _looks_back(call: ast.Call) -> bool:
+    """lag(x) and lag(x, 2) do; a negative lag is no plain constant."""
+    steps = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
+    return _last_name(call.func) == "lag" and all(isinstance(step, ast.Constant) for step in steps)

@@ -1,0 +1,253 @@
+"""A formula on an xarray Dataset: one fit for each cell, along one dimension."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from jaxols.arrays.ragged import Layout
+from jaxols.estimators import durations
+from jaxols.estimators.batched import fit
+from jaxols.estimators.rolling import fit_rolling
+from jaxols.frames import results
+from jaxols.frames import table as tables
+from jaxols.frames.design import Data, Design
+from jaxols.frames.formula import Formula
+from jaxols.frames.options import Options
+from jaxols.frames.results import STATUS_NAMES, Results
+from jaxols.frames.table import Frame, Table
+from jaxols.inference.covariance import HAC, Cluster
+from jaxols.result import Fit
+from jaxols.verification import Verification, verify
+
+
+class Grid:
+    """A dataset's variables as arrays with an axis for each of dims, of length 1 where they lack it. Rows go last."""
+
+    def __init__(self, dataset: xr.Dataset, dims: Sequence[Any]) -> None:
+        self.dataset, self.dims = dataset, tuple(dims)
+
+    def array(self, name: str) -> Any:
+        variable = self.dataset[name].variable
+        variable = variable.compute() if variable.dims == self.dims[-1:] else variable
+        values = variable.transpose(*self.dims, missing_dims="ignore").data
+        values = values[tuple(slice(None) if dim in variable.dims else None for dim in self.dims)]
+        if values.dtype == object and isinstance(values, np.ndarray) and hasattr(values.flat[0], "calendar"):
+            import cftime
+
+            ticks = cftime.date2num(values, "microseconds since 1970-01-01", values.flat[0].calendar)
+            return np.asarray(ticks, np.int64).astype("timedelta64[us]")
+        return values if hasattr(values, "dask") else np.asarray(values)
+
+    def regressors(self, design: Design, learns: bool = False) -> Any:
+        """(..., n, p)."""
+
+        def columns(data: Data) -> np.ndarray:
+            design.levels = design.observed_levels(data) if learns else design.levels
+            return design.columns(data)[:]
+
+        return self._evaluated(design, design.formula.regressors, columns)
+
+    def response(self, design: Design, name: str) -> Any:
+        if design.formula.factors[name].code is None and (values := self.array(name)).dtype.kind in "fiub":
+            return values
+        return self._evaluated(design, [name], lambda data: data.values[name][:, None])[..., 0]  # type: ignore[index]
+
+    def _evaluated(self, design: Design, factors: list[str], finish: Any) -> Any:
+        """The factors' own cells are the groups of a table."""
+        names = design.formula.columns(factors)
+        rows = np.zeros((1,) * (len(self.dims) - 1) + (self.dataset.sizes.get(self.dims[-1], 1),), bool)
+
+        def evaluate(*arrays: np.ndarray) -> np.ndarray:
+            shape = np.broadcast_shapes(*(a.shape for a in arrays))
+            flat = {name: np.broadcast_to(a, shape).ravel() for name, a in zip(names, arrays, strict=False)}
+            table = Table(nw.from_native(pd.DataFrame(flat, range(math.prod(shape)), copy=False)), names)
+            cells = np.arange(math.prod(shape[:-1]))
+            layout = Layout(cells * shape[-1], np.full(len(cells), shape[-1]))
+            values = finish(design.evaluate(table, factors, groups=functools.partial(results.group_rows, layout)))
+            return values.reshape(*shape, values.shape[-1])
+
+        arrays = [*map(self.array, names), rows]
+        if not any(hasattr(a, "dask") for a in arrays):
+            return evaluate(*arrays)
+        import dask.array
+
+        model = evaluate(*(np.ones((1,) * a.ndim, a.dtype) for a in arrays))
+        if design.levels or not all(design.formula.factors[name].is_row_by_row for name in factors):
+            raise NotImplementedError(
+                "Categories and transforms that learn cannot be mixed with chunked variables on one side of a formula. "
+                "Call .compute() on those variables, or add the columns to the dataset."
+            )
+        axes = tuple(map(str, range(len(self.dims))))
+        indexed = [item for a in arrays for item in (dask.array.asarray(a), axes)]
+        return dask.array.blockwise(
+            evaluate, (*axes, "p"), *indexed, new_axes={"p": model.shape[-1]}, meta=model[..., :0]
+        )
+
+
+class GridResults(Results):
+    """Tables come as pandas frames, and whatever has the shape of the data as a Dataset."""
+
+    def __init__(self, design: Design, options: Options, grid: Grid) -> None:
+        self._grid, formula = grid, design.formula
+        self._X, self._weights = grid.regressors(design, True), options.weights and grid.array(options.weights)
+        self._y = [grid.response(design, name) for name in formula.responses]
+        self._dims = grid.dims if options.has_windows else grid.dims[:-1]
+        shape = tuple(grid.dataset.sizes[dim] for dim in self._dims)
+        solve, fits = _solver(grid, options, formula.intercept), []
+        for y in self._y:
+            if any(hasattr(a, "dask") for a in (self._X, y, self._weights)):
+                from jaxols.frames.distributed import over_blocks
+
+                fits.append(over_blocks(solve, self._X, y, self._weights, options, formula.intercept))
+            else:
+                fits.append(solve(self._X, y, self._weights))
+
+        def flat(a: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(a, shape + a.shape[len(shape) :]).reshape(math.prod(shape), *a.shape[len(shape) :])
+
+        super().__init__(design, options, results.stacked(jax.tree.map(flat, fits)), nw.Implementation.PANDAS)
+
+    @classmethod
+    def of(
+        cls, text: str, data: Any, dim: str | None, options: Options, context: Mapping[str, Any] | None
+    ) -> GridResults:
+        if isinstance(data, xr.DataArray) and data.name is None:
+            raise ValueError("The DataArray has no name for the formula to use. Call .rename('y') on it.")
+        dataset = data.to_dataset() if isinstance(data, xr.DataArray) else data
+        if dim is None:
+            raise ValueError(f"Pass dim, the dimension to fit along: one of {', '.join(map(repr, dataset.dims))}.")
+        tables.require([dim], dataset.dims, "dimension")
+        if options.by or options.time not in (None, dim):
+            raise ValueError(
+                "For a Dataset, dim orders the rows and the other dimensions are the groups. Leave out by and time."
+            )
+        available = [str(name) for name in (*dataset.variables, *dataset.dims)]
+        formula = Formula.of(
+            text,
+            dict.fromkeys(available),
+            context,
+            [*options.columns, *map(str, dataset.coords), *map(str, dataset.dims)],
+        )
+        tables.require(options.columns, available, "variable")
+        if options.has_windows:
+            formula.refuse_looking_ahead()
+        for name in formula.columns(formula.responses):
+            if dim not in dataset[name].dims:
+                raise ValueError(f"The response {name!r} does not lie along the dimension {dim!r}.")
+        needs_order = (
+            options.has_windows
+            or isinstance(options.cov, HAC)
+            or any("lag" in f.calls for f in formula.factors.values())
+        )
+        if needs_order and dim in dataset.indexes and not dataset.indexes[dim].is_monotonic_increasing:
+            dataset = dataset.sortby(dim)
+        others = dict.fromkeys(
+            d for name in formula.columns() + options.columns for d in dataset[name].dims if d != dim
+        )
+        return cls(Design(formula), options, Grid(dataset, [*others, dim]))
+
+    def to_xarray(self, level: float = 0.95) -> xr.Dataset:
+        fit, dims, dataset = self.fit, self._dims + ("response",) * (len(self.responses) > 1), self._grid.dataset
+        figures = results.fit_figures(fit) | {"status": np.array(STATUS_NAMES, object)[fit.status]}
+        variables = {name: ((*dims, "term"), a) for name, a in results.term_figures(fit, level).items()}
+        variables |= {name: (dims, a) for name, a in figures.items()}
+        coords = {name: coord for name, coord in dataset.coords.items() if set(coord.dims) <= set(self._dims)}
+        coords |= {"term": self.terms} | ({"response": self.responses} if len(self.responses) > 1 else {})
+        return xr.Dataset(variables, coords, {"formula": self._design.formula.text})
+
+    def augment(self) -> xr.Dataset:
+        if self._options.has_windows:
+            fitted, forecast = ([getattr(fit, name) for fit in self._each()] for name in ("fitted", "forecast"))
+        else:
+            fitted, forecast = [_predicted(fit, self._X) for fit in self._each()], []
+        resid = [y - own for y, own in zip(self._y, fitted, strict=True)]
+        return self._assigned(
+            self._grid, {"fitted": fitted, "resid": resid} | ({"forecast": forecast} if forecast else {})
+        )
+
+    def predict(self, new: Any) -> xr.Dataset:
+        if not isinstance(new, xr.Dataset):
+            raise TypeError(f"The fit was made on a Dataset, so new must be one too, not a {type(new).__name__}.")
+        own, formula = self._grid, self._design.formula
+        tables.require(formula.columns(formula.regressors), [*new.variables, *new.dims], "variable")
+        cells = {dim: own.dataset[dim] for dim in own.dims[:-1]}
+        if not all(new[dim].variable.equals(coord.variable) for dim, coord in cells.items() if dim in new.dims):
+            raise ValueError(
+                "new has other cells than the data that were fitted. Align it first, as with reindex_like."
+            )
+        grid = Grid(new.assign_coords(cells), own.dims)
+        X = grid.regressors(self._design)
+        fits = [fit[..., -1] if self._options.has_windows else fit for fit in self._each()]
+        return self._assigned(grid, {"fitted": [_predicted(fit, X) for fit in fits]})
+
+    def verify(self) -> Verification:
+        if self._options.has_windows or any(hasattr(a, "dask") for a in (self._X, *self._y)):
+            raise NotImplementedError("On a Dataset, verify needs data in memory and no window.")
+        options = {"weights": self._weights, "ridge": self._options.ridge}
+        checks = [verify(fit, self._X, y, **options) for fit, y in zip(self._each(), self._y, strict=True)]
+        return jax.tree.map(lambda *parts: np.stack(parts, len(self._dims)) if len(parts) > 1 else parts[0], *checks)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return tuple(self._grid.dataset.sizes[dim] for dim in self._dims)
+
+    @property
+    def _keys(self) -> Frame | None:
+        coords = [self._grid.dataset[dim].to_index().to_flat_index() for dim in self._dims]
+        return nw.from_native(pd.MultiIndex.from_product(coords, names=self._dims).to_frame(False)) if coords else None
+
+    def _left_out(self) -> Counter[tuple[str, str]]:
+        """Chunked data are not read again, and windows overlap, so those are not counted."""
+        if self._options.has_windows:
+            return Counter()
+        n, used = self._grid.dataset.sizes[self._grid.dims[-1]], self._fits.nobs.sum(0, dtype=int)
+        reason = "with a missing value" + " or a weight of zero" * (self._weights is not None)
+        return Counter(
+            {(name, reason): n * len(self._fits) - int(count) for name, count in zip(self.responses, used, strict=True)}
+        )
+
+    def _each(self) -> list[Fit]:
+        """The fits of each response, in the shape of the grid."""
+        return [self.fit[..., i] for i in range(len(self.responses))] if len(self.responses) > 1 else [self.fit]
+
+    def _assigned(self, grid: Grid, columns: dict[str, list]) -> xr.Dataset:
+        named = self._named(columns)
+        return grid.dataset.assign(
+            {tables.unused(name, grid.dataset.variables): (grid.dims, a) for name, a in named.items()}
+        )
+
+
+def _solver(grid: Grid, options: Options, intercept: bool) -> Any:
+    """What fits whole series. It holds no gridded data, so that it can be sent to workers."""
+    labels = [grid.array(name) for name in options.clusters]
+    if any(hasattr(a, "dask") for a in labels):
+        raise NotImplementedError("The clusters' variable must not be chunked. Call .compute() on it.")
+    shared = {"intercept": intercept, "cov": Cluster(*labels) if labels else options.cov, "ridge": options.ridge}
+    if not options.has_windows:
+        return functools.partial(_call, fit, shared)
+    is_dated = [
+        durations.is_duration(span) for span in (options.window, options.halflife) if span not in (None, "expanding")
+    ]
+    if len(set(is_dated)) > 1:
+        raise ValueError("On a Dataset, window and halflife must both count steps, or both be durations.")
+    times = grid.array(grid.dims[-1]).ravel() if any(is_dated) else None
+    extent = {name: getattr(options, name) for name in ("window", "halflife", "min_obs", "full")}
+    return functools.partial(_call, fit_rolling, shared | extent | {"times": times})
+
+
+def _call(function: Any, options: dict[str, Any], X: Any, y: Any, weights: Any = None) -> Fit:
+    return function(X, y, weights=weights, **options)
+
+
+def _predicted(fit: Fit, X: Any) -> Any:
+    return fit.predict(np.asarray(X))

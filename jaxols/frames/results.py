@@ -1,0 +1,236 @@
+"""What `ols` returns."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import narwhals as nw
+import numpy as np
+
+from jaxols.arrays import ragged
+from jaxols.arrays.ragged import Columns, Layout
+from jaxols.core.rows import Rows
+from jaxols.core.solution import Solution, Status
+from jaxols.estimators.fama_macbeth import averaged
+from jaxols.frames import table as tables
+from jaxols.frames.design import Design
+from jaxols.frames.options import Options
+from jaxols.frames.table import Frame, Table
+from jaxols.inference import prediction
+from jaxols.inference.covariance import HAC
+from jaxols.result import Fit
+from jaxols.summary import Summary, printable, status_counts
+from jaxols.verification import Verification
+
+_FIGURES = (
+    "nobs",
+    "df_resid",
+    "r2",
+    "adj_r2",
+    "sigma",
+    "status",
+    "rank",
+    "rss",
+    "fstat",
+    "loglik",
+    "aic",
+    "bic",
+    "cond",
+)
+STATUS_NAMES = [status.name for status in Status]
+
+
+class Results(abc.ABC):
+    """The fits of a formula. Tables come in the kind that went in, with the groups in the order of their keys."""
+
+    def __init__(self, design: Design, options: Options, fits: Fit, backend: Any) -> None:
+        """fits has the batch shape (fits, responses)."""
+        self._design, self._options, self._fits, self._backend = design, options, fits, backend
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of the coefficients."""
+        return list(self._design.terms)
+
+    @property
+    def responses(self) -> list[str]:
+        """The names of the responses."""
+        return list(self._design.formula.responses)
+
+    @property
+    def fit(self) -> Fit:
+        """The array-level result. Its batch has an axis for the groups or windows, and one for several responses."""
+        shape = self._shape + (() if len(self.responses) == 1 else (len(self.responses),))
+        return jax.tree.map(lambda a: a.reshape(shape + a.shape[2:]), self._fits)
+
+    @property
+    def coef(self) -> Any:
+        """The keys, and a column for each term."""
+        return self._table({term: self._fits.coef[..., j] for j, term in enumerate(self.terms)}, keeps_index=True)
+
+    def tidy(self, level: float = 0.95) -> Any:
+        """A row for each fit and term: estimate, std_error, statistic, p_value, conf_low and conf_high."""
+        return self._table(term_figures(self._fits, level), per_term=True)
+
+    def glance(self) -> Any:
+        """A row for each fit: nobs, df_resid, r2, adj_r2, sigma, status and the other figures of a `Fit`."""
+        figures = fit_figures(self._fits)
+        return self._table(figures | {"status": (STATUS_NAMES, self._fits.status.ravel())}, keeps_index=True)
+
+    @abc.abstractmethod
+    def augment(self) -> Any:
+        """The input rows in their own order, with fitted and resid; with a window also forecast."""
+
+    def predict(self, new: Any) -> Any:
+        """The new rows with fitted, which is NaN for a group or level that was not seen. Of windows, the last serves."""
+        return self._with_predictions(new, residuals=False)
+
+    @abc.abstractmethod
+    def verify(self) -> Verification:
+        """`jaxols.verify` of each fit on its own rows. The arrays have the batch shape of `fit`."""
+
+    def fama_macbeth(self, lags: int = 0, level: float = 0.95) -> Any:
+        """The mean of each coefficient over the groups, which are the periods, with Fama-MacBeth errors."""
+        if len(self._options.by) != 1 or self._options.has_windows:
+            raise ValueError(
+                "Fama-MacBeth averages one fit for each period. Pass the period's column as by, and no window."
+            )
+        has_period = ~Table(self._keys, self._options.by).missing(self._options.by[0])
+        periods = jax.tree.map(lambda a: a[has_period].swapaxes(0, 1), self._fits)
+        means = averaged(periods, HAC(lags))
+        figures = term_figures(means, level) | {"nperiods": means.nperiods}
+        return self._table(figures, per_term=True, keyed=False)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """A table of one fit or of the spread of many, which says how many rows were left out, and why."""
+        formula, left_out, several = self._design.formula, self._left_out(), len(self.responses) > 1
+        heading, rows, notes = [printable(formula.text)], [], []
+        for i, response in enumerate(self.responses):
+            own = self._fits[:, i] if self._shape else self._fits[0, i]
+            part, prefix = own.summary(self.terms, level), f"{printable(response)}: " * several
+            heading += [prefix + line for line in part.heading]
+            rows += [[prefix + term, *cells] for term, *cells in part.table[1:]]
+            reasons = {reason: count for (name, reason), count in left_out.items() if name == response and count}
+            if total := sum(reasons.values()):
+                listed = ", ".join(f"{count:,} {printable(reason)}" for reason, count in reasons.items())
+                notes.append(f"{prefix}{total:,} {'row was' if total == 1 else 'rows were'} left out: {listed}.")
+            notes += part.notes
+        return Summary(heading, [part.table[0], *rows], list(dict.fromkeys(notes)))
+
+    def to_xarray(self, level: float = 0.95) -> Any:
+        """Of a Dataset: the figures of `tidy` and `glance` as variables, over its other dimensions and term."""
+        raise TypeError("to_xarray is for a fit on an xarray Dataset. For a table, use tidy or glance.")
+
+    def __repr__(self) -> str:
+        return f"Results({self._design.formula.text!r}, {len(self.terms)} terms, {status_counts(self._fits.status)})"
+
+    @property
+    @abc.abstractmethod
+    def _keys(self) -> Frame | None:
+        """A row for each fit."""
+
+    @abc.abstractmethod
+    def _left_out(self) -> Counter[tuple[str, str]]: ...
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self._fits.shape[:1] if self._options.by or self._options.has_windows else ()
+
+    def _latest(self) -> tuple[Frame | None, Fit]:
+        """The keys of the groups, and the fits with which they predict."""
+        return self._keys, self._fits
+
+    def _table(
+        self, columns: dict[str, Any], per_term: bool = False, keyed: bool = True, keeps_index: bool = False
+    ) -> Any:
+        shape = (self._fits.shape[0] if keyed else 1, len(self.responses), len(self.terms) if per_term else 1)
+
+        def along(axis: int) -> np.ndarray:
+            return np.broadcast_to(np.indices(shape, np.int32, sparse=True)[axis], shape).ravel()
+
+        labels = {"response": (self.responses, along(1))} if shape[1] > 1 else {}
+        labels |= {"term": (self.terms, along(2))} if per_term else {}
+        keys = self._keys if keyed else None
+        keys = keys if keys is None or shape[1:] == (1, 1) else keys[along(0)]
+        if keys is not None and not (keeps_index and self._options.has_windows):
+            keys = nw.maybe_reset_index(keys)
+        frame = tables.with_columns(keys, labels, self._backend) if labels else keys
+        flat = {name: a if isinstance(a, tuple) else a.reshape(-1) for name, a in columns.items()}
+        return tables.with_columns(frame, flat, self._backend).to_native()
+
+    def _named(self, columns: dict[str, Sequence[np.ndarray]]) -> dict[str, np.ndarray]:
+        """Of several responses, each column has the response's name after its own."""
+        suffixes = [f"_{name}" for name in self.responses] if len(self.responses) > 1 else [""]
+        return {name + suffix: parts[i] for i, suffix in enumerate(suffixes) for name, parts in columns.items()}
+
+    def _with_predictions(self, new: Any, residuals: bool) -> Any:
+        frame, formula, (keys, fits) = tables.wrapped(new), self._design.formula, self._latest()
+        is_lazy, names = isinstance(frame, nw.LazyFrame), formula.regressors + list(formula.responses) * residuals
+        frame = frame.collect() if is_lazy else frame
+        table = Table(frame, [*formula.columns(names), *self._options.by])
+        layout, matches = matched(table, keys, self._options.by)
+        data = self._design.evaluate(table, names, groups=functools.partial(group_rows, layout, matches))
+        X = self._design.columns(data) if len(table) and (matches >= 0).any() else None
+        fitted = [
+            np.full(len(table), np.nan) if X is None else predictions(fits[:, i], X, layout, matches)
+            for i in range(len(self.responses))
+        ]
+        columns = {"fitted": fitted}
+        if residuals:
+            columns["resid"] = [data.values[name] - own for name, own in zip(self.responses, fitted, strict=True)]  # type: ignore[operator]
+        frame = tables.with_columns(frame, self._named(columns), frame.implementation)
+        return (frame.lazy() if is_lazy else frame).to_native()
+
+
+def term_figures(fit: Any, level: float) -> dict[str, np.ndarray]:
+    interval = fit.conf_int(level)
+    figures = {"estimate": fit.coef, "std_error": fit.stderr, "statistic": fit.tvalue, "p_value": fit.pvalue}
+    return figures | {"conf_low": interval[..., 0], "conf_high": interval[..., 1]}
+
+
+def fit_figures(fit: Fit) -> dict[str, Any]:
+    return {name: getattr(fit, name) for name in _FIGURES}
+
+
+def stacked(fits: Sequence[Fit]) -> Fit:
+    """The fits of each response, along a second batch axis."""
+    return jax.tree.map(lambda *parts: np.stack(parts, 1) if len(parts) > 1 else parts[0][:, None], *fits)
+
+
+def matched(table: Table, keys: Frame | None, by: Sequence[str]) -> tuple[Layout, np.ndarray]:
+    """The table's groups, and for each its position among the keys, or -1."""
+    ids, rows = table.groups(by)
+    return Layout.of(ids, len(rows)), positions(table.frame[rows], keys, by) if by else np.zeros(1, int)
+
+
+def positions(rows: Frame | None, keys: Frame | None, by: Sequence[str]) -> np.ndarray:
+    """Where the keys of these rows stand among the keys, or -1."""
+    known = {key: i for i, key in enumerate(Table(keys, by).labels(by))}
+    return np.array([known.get(key, -1) for key in Table(rows, by).labels(by)], int)
+
+
+def group_rows(layout: Layout, numbers: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
+    """Each group's number and rows, except where the number is -1."""
+    for i, (start, length) in enumerate(zip(layout.start.tolist(), layout.length.tolist(), strict=True)):
+        rows = np.arange(start, start + length * layout.step, layout.step)
+        if (number := i if numbers is None else int(numbers[i])) >= 0:
+            yield number, rows if layout.order is None else layout.order[rows]
+
+
+def predictions(fits: Fit, X: Columns, layout: Layout, matches: np.ndarray | None = None) -> np.ndarray:
+    """The fitted value of each row, from its group's fit."""
+    solution = fits._filled()
+    if matches is not None:
+        solution = jax.tree.map(lambda a: a[matches], solution)
+        solution = solution._replace(status=np.where(matches < 0, np.int8(Status.TOO_FEW_ROWS), solution.status))
+
+    def predict(rows: Rows, _: None, own: Solution) -> Any:
+        return prediction.predict((own, rows.X))
+
+    rows = Rows(X, np.zeros(X.length), None)  # type: ignore[arg-type]
+    return ragged.over_ranges(predict, rows, layout, fits.coef.dtype, of_ranges=solution, by_row=True)
