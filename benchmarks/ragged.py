@@ -55,6 +55,7 @@ def section(title):
 
 
 def group_peers(frame, names):
+    frame = frame.filter(pl.len().over("g") > len(names))  # polars-ds raises on a smaller group
     ols = pl.col("y").least_squares.ols(*names, add_intercept=True, mode="coefficients")
     expressions = {"polars-ds": polars_ds.lin_reg(*names, target="y", add_bias=True), "polars-ols": ols}
     return {name: functools.partial(frame.group_by("g").agg, expression) for name, expression in expressions.items()}

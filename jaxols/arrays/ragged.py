@@ -55,24 +55,36 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, ids: Int[np.ndarray, " n"], count: int) -> Layout:
-        """Of groups, whose rows keep their order. Sorted and evenly interleaved ids need no sort."""
+        """Of groups, whose rows keep their order. Groups that lie together or take turns need no sort."""
         n = len(ids)
-        if (ids[:1000][1:] >= ids[:1000][:-1]).all() and (ids[1:] >= ids[:-1]).all():
-            edges = np.searchsorted(ids, np.arange(count, dtype=np.promote_types(ids.dtype, np.min_scalar_type(count))))
-            return cls(edges, np.diff(edges, append=n))
+        start, length, is_head = np.zeros(count, np.intp), np.zeros(count, np.intp), np.ones(n, bool)
+        np.not_equal(ids[1:], ids[:-1], out=is_head[1:])
+        if np.count_nonzero(is_head) <= count:
+            heads = np.flatnonzero(is_head)
+            start[ids[heads]], length[ids[heads]] = heads, np.diff(heads, append=n)
+            if length.sum() == n:
+                return cls(start, length)
         period = int((ids[1 : count + 1] == ids[0]).argmax()) + 1
         if len(np.unique(ids[:period])) == period and (ids[period:] == ids[:-period]).all():
-            start = np.full(count, n)
-            start[ids[:period]] = np.arange(period)
-            return cls(start, -((start - n) // period), None, period)
+            start, length = np.zeros_like(start), np.zeros_like(length)
+            start[ids[:period]], length[ids[:period]] = np.arange(period), -((np.arange(period) - n) // period)
+            return cls(start, length, None, period)
         length = np.bincount(ids.astype(np.intp, copy=False), minlength=count)
         return cls(np.cumsum(length) - length, length, stable_order(ids, count))
 
+    def rows_of(self, chosen: np.ndarray, length: int, as_index: bool) -> Any:
+        """The rows of these ranges: as a Lattice if they form one, else as an index of this length for each."""
+        start, gaps = self.start[chosen], np.diff(self.start[chosen])
+        if not as_index and self.order is None and (gaps == gaps[:1]).all() and np.ptp(self.length[chosen]) == 0:
+            return Lattice(int(start[0]), int(gaps[:1].sum()), self.step)
+        index = start[:, None] + self.step * np.arange(length)
+        return index if self.order is None else self.order.take(index, mode="clip")
+
     def in_order(self) -> Layout:
-        """The same ranges with a step of 1."""
-        if self.step == 1:
-            return self
+        """The same groups, one after another in the order."""
         start = np.cumsum(self.length) - self.length
+        if self.step == 1 and np.array_equal(start, self.start):
+            return self
         order = np.repeat(self.start - self.step * start, self.length)
         order += np.arange(0, self.step * len(order), self.step)
         return Layout(start, self.length, order)
@@ -106,14 +118,29 @@ def readable(a: Any) -> Any:
     return np.ascontiguousarray(a)
 
 
-def gather(a: Any, rows: slice | np.ndarray, out: np.ndarray) -> None:
+class Lattice(NamedTuple):
+    """Evenly spaced ranges, which can be copied without an index: first + gap * i + step * j."""
+
+    first: int
+    gap: int
+    step: int
+
+
+def gather(a: Any, rows: slice | np.ndarray | Lattice, out: np.ndarray) -> None:
     if isinstance(a, Columns):
         for j, column in enumerate(a.arrays):
-            out[..., j] = column[rows] if isinstance(rows, slice) else column.take(rows, mode="clip")
+            gather(column, rows, out[..., j])
+    elif isinstance(rows, Lattice):
+        if a.ndim == 2 and a.size and rows.step > 1:  # NumPy copies a row faster as one item
+            a, out = (x.view(f"V{a.shape[1] * a.itemsize}")[..., 0] for x in (a, out))
+        strides = rows.gap * a.strides[0], rows.step * a.strides[0], *a.strides[1:]
+        out[...] = np.lib.stride_tricks.as_strided(a[rows.first :], out.shape, strides)
     elif isinstance(rows, slice) or not isinstance(a, np.ndarray):
         out[...] = a[rows]
-    else:
+    elif out.flags.c_contiguous and out.dtype == a.dtype:
         a.take(rows, 0, out, mode="clip")
+    else:
+        out[...] = a.take(rows, 0, mode="clip")
 
 
 def over_ranges(
@@ -126,7 +153,7 @@ def over_ranges(
     of_ranges: Any = None,
     by_row: bool = False,
 ) -> Any:
-    """Apply function(rows, of_rows, of_ranges) to batches of ranges on the device, and gather its results.
+    """Apply function(rows, of_rows, of_ranges) to batches of ranges, which a device can read in place, and gather its results.
 
     of_rows and of_ranges are pytrees of arrays with an entry for each row and each range. Padding rows are missing
     ones. The results have an entry for each range or, with by_row, for each row of ranges that do not overlap.
@@ -143,12 +170,13 @@ def over_ranges(
 
     def work(chunk: tuple[np.ndarray, int, int]) -> None:
         chosen, size, length = chunk
-        padded = np.pad(chosen, (0, size - len(chosen)), "edge")
-        index, lengths = layout.start[padded, None] + layout.step * np.arange(length), layout.length[padded, None]
-        index = index if layout.order is None else layout.order.take(index, mode="clip")
-        buffers = [stager.buffer(i, index.shape + a.shape[1:], a.dtype) for i, a in enumerate(arrays)]
+        padded = chosen.take(np.arange(size), mode="clip")
+        lengths, index = layout.length[padded, None], layout.rows_of(padded, length, as_index=by_row)
+        buffers = [stager.buffer(i, (size, length, *a.shape[1:]), a.dtype) for i, a in enumerate(arrays)]
         for a, buffer in zip(arrays, buffers, strict=True):
-            gather(a, index, buffer)
+            filled_rows = lengths[0, 0] if isinstance(index, Lattice) else length
+            gather(a, index, buffer[:, :filled_rows])
+            buffer[:, filled_rows:] = 0
         own, shortest = jax.tree.unflatten(structure, buffers), lengths.min()
         marked = own[0].y if is_float else own[0].weights
         np.copyto(
@@ -157,8 +185,7 @@ def over_ranges(
             where=np.arange(shortest, length) >= lengths,
         )
         with running:
-            operands = jax.device_put((*own, jax.tree.map(lambda a: a[padded], of_ranges)))
-            results = jax.block_until_ready(function(*operands))
+            results = jax.block_until_ready(function(*own, jax.tree.map(lambda a: a[padded], of_ranges)))
         if by_row:
             inside = np.arange(length) < lengths[: len(chosen)]
             outputs.put(index[: len(chosen)][inside], results, lambda a: a[: len(chosen)][inside])
@@ -167,9 +194,10 @@ def over_ranges(
 
     for length, members in _classes(layout.length, p):
         each = (p + 2) * (length + p + 2) if p >= LIBRARY_FROM else (p + 1) * length + (p + 2) ** 2
-        size = staging.chunk_size(2**30, each)
+        size = staging.chunk_size(2**30, each // 2)
         if len(members) <= size // 4:
-            size = max(1 << (len(members) - 1).bit_length(), size * _SMALL_CHUNK // staging.chunk_elements(), 1)
+            size = max(1 << (len(members) - 1).bit_length(), size * _SMALL_CHUNK // staging.chunk_elements() // 2, 1)
+        members = members[np.argsort(layout.start[members], kind="stable")]
         staging.in_threads(work, [(members[i : i + size], size, length) for i in range(0, len(members), size)], dtype)
     return outputs.result()
 

@@ -19,6 +19,7 @@ from jaxols.arrays.inputs import Scope, is_traced, on_host, to_device, working_t
 
 _BOUNDARY = 64
 _MAX_THREADS = 8
+_TRANSPOSED_AT_ONCE = 256  # fits; their rows stay in the cache meanwhile
 
 
 def platform(array: Any = None) -> str:
@@ -95,7 +96,10 @@ class Stager:
         """A copy of part, padded to this length with its last item. Masked entries become NaN."""
         masked = np.ma.isMaskedArray(part)
         buffer = self.buffer(slot, (length, *part.shape[1:]), working_type(part) if masked else part.dtype)
-        buffer[: len(part)] = part
+        is_transposed = part.ndim > 1 and abs(part.strides[0]) < abs(part.strides[1])
+        step = _TRANSPOSED_AT_ONCE if is_transposed and part[0].size >= 64 else len(part)
+        for start in range(0, len(part), step):
+            buffer[: len(part)][start : start + step] = part[start : start + step]
         if masked:
             buffer[: len(part)][np.ma.getmaskarray(part)] = np.nan
         buffer[len(part) :] = buffer[len(part) - 1]
@@ -137,6 +141,17 @@ def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> 
         with ThreadPoolExecutor(min(cores() + 1, _MAX_THREADS)) as pool:
             results += pool.map(run, items[1:])
     return results
+
+
+def columns_of(a: np.ndarray) -> np.ndarray:
+    """a.T as a contiguous array, read once."""
+    out, step = np.empty(a.shape[::-1], a.dtype), max(2**16 // a.shape[1], 1)
+
+    def work(start: int) -> None:
+        out[:, start : start + step] = a[start : start + step].T
+
+    in_threads(work, range(0, len(a), step), a.dtype)
+    return out
 
 
 def take(a: np.ndarray, batch: tuple[int, ...], fits: slice | np.ndarray) -> np.ndarray:

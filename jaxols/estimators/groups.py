@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxols.arrays import inputs, ragged, staging
 from jaxols.arrays.ragged import Layout
-from jaxols.core import primitive
+from jaxols.core import driver
 from jaxols.core.rows import Plan, Problem, Rows
 from jaxols.core.solution import Solution
 from jaxols.estimators import single
@@ -85,8 +85,10 @@ def solve(
         if alone is not None:
             return jax.tree.map(lambda a: a[None], alone)
 
+    plan = Plan.of(intercept, dtype, rows.X.dtype, staging.platform())
+
     def batch(own: Rows, own_kind: Kind | None, penalty: Any) -> Solution:
-        solution = primitive.solve(Problem(own, penalty), intercept, dtype)
+        solution = driver.run_now(Problem(own, penalty), plan)
         return solution if own_kind is None else sandwich.robust(solution, own, own_kind.on(own_kind.ids))
 
     return ragged.over_ranges(batch, rows, layout, dtype, of_rows=kind, of_ranges=inputs.cast(ridge, dtype))

@@ -169,12 +169,13 @@ class Workbook(Cells):
         from jaxols.frames.table import require
 
         try:
-            book = CalamineWorkbook.from_path(str(path), load_merged_cells=False)
+            book = CalamineWorkbook.from_path(str(path))
         except CalamineError as error:
             raise ValueError(f"{path} cannot be read as a workbook: {error}") from None
         require([sheet] if sheet else [], book.sheet_names, "sheet")
         sheets = {
-            name: book.get_sheet_by_name(name).to_python(False) for name in ([sheet] if sheet else book.sheet_names)
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(False)
+            for name in ([sheet] if sheet else book.sheet_names)
         }
         headers = {name: _header(self._numbered(rows), wanted) for name, rows in sheets.items()}
         best = max(headers, key=lambda name: (headers[name].matches, bool(headers[name].cells)))

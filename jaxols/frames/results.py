@@ -12,7 +12,7 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from jaxols.arrays import ragged
+from jaxols.arrays import ragged, staging
 from jaxols.arrays.ragged import Columns, Layout
 from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution, Status
@@ -71,7 +71,8 @@ class Results(abc.ABC):
     @property
     def coef(self) -> Any:
         """The keys, and a column for each term."""
-        return self._table({term: self._fits.coef[..., j] for j, term in enumerate(self.terms)}, keeps_index=True)
+        columns = staging.columns_of(self._fits.coef.reshape(-1, len(self.terms)))
+        return self._table(dict(zip(self.terms, columns, strict=True)), keeps_index=True)
 
     def tidy(self, level: float = 0.95) -> Any:
         """A row for each fit and term: estimate, std_error, statistic, p_value, conf_low and conf_high."""
