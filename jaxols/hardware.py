@@ -31,7 +31,8 @@ Report = dict[str, Any]
 
 def measure(shapes: Sequence[tuple[int, int, int]], budget: float, say: Callable[[str], None]) -> Report:
     """Each shape is (fits, rows, columns), and each job runs for about budget seconds."""
-    devices, cases = {name: device for name in BACKENDS if (device := _device(name))}, []
+    devices = {name: device for name in BACKENDS if (device := _device(name))}
+    cases: list[dict[str, Any]] = []
     with jax.enable_x64(True):
         bandwidth = {
             name: copy_bandwidth(jax.device_put(np.ones(_COPY_BYTES // 4, np.float32), d))

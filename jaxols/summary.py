@@ -89,7 +89,7 @@ def _batch(fit: Fit, status: np.ndarray, level: float) -> tuple[list[str], list[
     )
     rows, r2 = (np.nanmedian(np.asarray(a, float)) for a in (fit.nobs, fit.r2))
     heading = [
-        f"{status.size:,} fits of shape {fit.shape}",
+        f"{status.size:,} {'fit' if status.size == 1 else 'fits'} of shape {fit.shape}",
         status_counts(status),
         f"Median rows {rows:g}, median R2 {r2:.4f}",
     ]

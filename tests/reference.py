@@ -108,7 +108,7 @@ def assert_same_fit(found, expected, rtol=1e-8, atol=1e-10):
 
 
 def messy_rows(rng, n, p=2):
-    """Rows with an offset, gaps, an infinity, and stretches where the columns are constant, collinear or fit exactly."""
+    """Rows with an offset, gaps, an infinity, and stretches that are constant, collinear or fit exactly."""
     X = rng.normal(size=(n, p)) + 1e3
     y = X.sum(1) + rng.normal(size=n)
     flat, collinear, exact = (slice(start, start + n // 8) for start in rng.integers(0, n, 3))

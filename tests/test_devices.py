@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 
@@ -23,10 +24,13 @@ on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU"
 def everything(X, y):
     fit = jaxols.fit(X, y, cov="HC3", ridge=0.1)
     lines, panel = jaxols.fit_line(X[..., 0], y, weights=y**2), jaxols.fama_macbeth(X, y, lags=1)
-    diagnostics = jaxols.diagnose(fit, X, y)
+    diagnostics, moments = jaxols.diagnose(fit, X, y), jaxols.Moments.of(X, y)
+    groups = jaxols.fit_groups(X[0], y[0], np.arange(y.shape[1]) % 3, cov="HC1")
+    windows = jaxols.fit_rolling(X, y, 20, halflife=5)
     return (
         (fit.cov, fit.pvalue, fit.predict_interval(X), fit.wald_test(np.eye(2, X.shape[-1] + 1)), panel.stderr),
         (diagnostics.cooks_distance, diagnostics.vif, jaxols.adjust_pvalues(fit.pvalue), lines.conf_int()),
+        (groups.stderr, windows.stderr, windows.forecast, (moments.decay(0.5) + moments).fit().stderr),
         (jaxols.verify(fit, X, y, ridge=0.1), jax.grad(lambda X: jaxols.fit(X, y).stderr.sum())(X)),
     )
 
@@ -123,3 +127,36 @@ def test_sharded_batches_stay_sharded_and_sharded_rows_are_merged():
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     result = subprocess.run([sys.executable, "-c", SHARDED], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+TWO_PROCESSES = """
+import sys, jax, numpy as np, jaxols
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+address, process = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_enable_x64", True)
+jax.distributed.initialize(address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address)
+x, y = np.random.default_rng(0).normal(size=(2, 4, 40))
+expected = np.array([np.polyfit(x[i], y[i], 1)[::-1] for i in range(4)])
+mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
+for spec in (P("d"), P(None, "d")):
+    arrays = (jax.make_array_from_callback(a.shape, NamedSharding(mesh, spec), a.__getitem__) for a in (x, y))
+    shards = jaxols.fit_line(*arrays).coef.addressable_shards
+    assert [shard.data.shape for shard in shards] == [(1 if spec[0] else 4, 2)] * 2
+    for shard in shards:
+        np.testing.assert_allclose(shard.data, expected[shard.index])
+"""
+
+
+def test_two_processes_share_a_batch_and_share_rows():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    options = {"env": environment | {"JAX_PLATFORMS": "cpu"}, "stderr": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, "-c", TWO_PROCESSES, address, str(i)], **options) for i in range(2)]
+    try:
+        messages = [process.communicate(timeout=300)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0], messages

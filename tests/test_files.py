@@ -85,6 +85,7 @@ SAVED = {
 def test_files_as_people_save_them(run, name):
     if name.endswith("xlsx"):
         pytest.importorskip("openpyxl")
+        pytest.importorskip("python_calamine")
     assert_clean_result(run(SAVED[name](), "y ~ x + day", "--by", "shop", name=name))
 
 
@@ -103,6 +104,7 @@ def test_files_as_people_save_them(run, name):
         (CLEAN.replace("day", "days"), "Did you mean 'days'"),
         (CLEAN.replace("shop", "x"), "2 columns named 'x'"),
         (CLEAN.encode("cp1252"), "--encoding"),
+        (CLEAN + "Total,,9,9\n", "Line 18 begins with 'Total'"),
         (HEADER, "no rows"),
         ("", "empty"),
     ],
@@ -132,6 +134,11 @@ def test_labels_stay_text(run, capsys):
     assert "[red]\\x1b[2J" in capsys.readouterr().out
     assert '"\'=1+1"' in run(contents, "y ~ x", "--by", "shop", out="out.csv")
     assert json.loads(run(contents, "y ~ x", "--by", "shop", out="out.json"))[0]["shop"] == "=1+1"
+
+
+def test_labels_that_nearly_match_stay_apart_with_a_note(run, capsys):
+    assert run(FRAME.assign(shop=["Nord", "NORD"] * 8).to_csv(), "y ~ x", "--by", "shop").shop.nunique() == 2
+    assert "count as different labels" in capsys.readouterr().out
 
 
 def test_windows_and_a_picture(run, tmp_path):

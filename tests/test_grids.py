@@ -24,6 +24,8 @@ def climate(rng, times=None):
 
 @pytest.mark.parametrize("calendar", [None, "360_day"])
 def test_trends_where_cells_miss_different_steps(rng, calendar):
+    if calendar:
+        pytest.importorskip("cftime")
     times = calendar and xr.date_range("2000", periods=40, freq="MS", calendar=calendar, use_cftime=True)
     ds = climate(rng, times)
     days = (

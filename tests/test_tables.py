@@ -252,5 +252,6 @@ def test_a_design_too_large_is_refused():
 
 
 def test_importing_jaxols_imports_no_table_or_plotting_library():
-    code = "import jaxols, sys; print([m for m in ('pandas', 'narwhals', 'formulaic', 'pyarrow', 'matplotlib') if m in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+    libraries = {"pandas", "narwhals", "formulaic", "pyarrow", "matplotlib"}
+    code = "import jaxols, sys; jaxols.fit, jaxols.ols, jaxols.plot.fits; print(*sys.modules)"
+    assert not libraries & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -5,8 +5,6 @@ Ranges of like length form a class, which is one batch shape to compile.
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -102,6 +100,12 @@ def filled(a: Any) -> np.ndarray:
     return a.astype(inputs.working_type(a)).filled(np.nan) if np.ma.isMaskedArray(a) else np.asarray(a)
 
 
+def paddable(rows: Rows, xp: Any = np) -> Rows:
+    """With weights if y cannot hold a NaN. A padding row has a weight of zero or, without weights, a NaN for y."""
+    has_room = rows.weights is not None or jnp.issubdtype(rows.y.dtype, jnp.floating)
+    return rows if has_room else rows._replace(weights=xp.ones(rows.y.shape, bool))
+
+
 def padded_length(length: int, elements: int) -> int:
     """One of a few lengths: of very few, unless the job has many elements."""
     ladder = _SMALL_JOB_LENGTHS if elements <= _WORTH_A_CLASS // 16 else _LENGTHS
@@ -152,21 +156,20 @@ def over_ranges(
     of_rows: Any = None,
     of_ranges: Any = None,
     by_row: bool = False,
+    is_solver: bool = False,
 ) -> Any:
-    """Apply function(rows, of_rows, of_ranges) to batches of ranges, which a device can read in place, and gather its results.
+    """Apply function(rows, of_rows, of_ranges) to padded batches of ranges, and gather its results.
 
     of_rows and of_ranges are pytrees of arrays with an entry for each row and each range. Padding rows are missing
     ones. The results have an entry for each range or, with by_row, for each row of ranges that do not overlap.
     """
     n, p = rows.X.shape
-    is_float = jnp.issubdtype(rows.y.dtype, jnp.floating)
+    rows = paddable(rows)
     if n == 0:
         rows, of_rows = jax.tree.map(lambda a: np.zeros((1, *a.shape[1:]), a.dtype), (rows, of_rows))
-    if not is_float and rows.weights is None:
-        rows = rows._replace(weights=np.ones(len(rows.y), bool))
     arrays, structure = jax.tree.flatten(jax.tree.map(readable, (rows, of_rows)))
     stager, outputs = staging.Stager(), staging.Outputs(n if by_row else len(layout.start))
-    running: Any = threading.Lock() if p + 1 >= LIBRARY_FROM else contextlib.nullcontext()
+    running = staging.turns(p if is_solver else None)
 
     def work(chunk: tuple[np.ndarray, int, int]) -> None:
         chosen, size, length = chunk
@@ -177,15 +180,11 @@ def over_ranges(
             filled_rows = lengths[0, 0] if isinstance(index, Lattice) else length
             gather(a, index, buffer[:, :filled_rows])
             buffer[:, filled_rows:] = 0
-        own, shortest = jax.tree.unflatten(structure, buffers), lengths.min()
-        marked = own[0].y if is_float else own[0].weights
-        np.copyto(
-            marked[:, shortest:],
-            marked.dtype.type(np.nan if is_float else 0),
-            where=np.arange(shortest, length) >= lengths,
-        )
+        (own, own_of_rows), shortest = jax.tree.unflatten(structure, buffers), lengths.min()
+        marked, mark = (own.y, np.nan) if own.weights is None else (own.weights, 0)
+        np.copyto(marked[:, shortest:], marked.dtype.type(mark), where=np.arange(shortest, length) >= lengths)
         with running:
-            results = jax.block_until_ready(function(*own, jax.tree.map(lambda a: a[padded], of_ranges)))
+            results = jax.block_until_ready(function(own, own_of_rows, jax.tree.map(lambda a: a[padded], of_ranges)))
         if by_row:
             inside = np.arange(length) < lengths[: len(chosen)]
             outputs.put(index[: len(chosen)][inside], results, lambda a: a[: len(chosen)][inside])

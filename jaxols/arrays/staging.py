@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxols.arrays.inputs import Scope, is_traced, on_host, to_device, working_type
+from jaxols.core.cholesky import LIBRARY_FROM
 
 _BOUNDARY = 64
 _MAX_THREADS = 8
@@ -128,6 +129,14 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def turns(columns: int | None) -> Any:
+    """A context for running a chunk of a solver of so many columns, or of anything at all.
+
+    Chunks that may call LAPACK take turns: two batched calls at once can deadlock XLA's threads (seen on JAX 0.10.2).
+    """
+    return threading.Lock() if columns is None or columns + 1 >= LIBRARY_FROM else contextlib.nullcontext()
+
+
 def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> list:
     """Map work over items. The first runs alone, so that it is compiled once."""
     device, x64 = jax.config.jax_default_device, jax.config.jax_enable_x64
@@ -172,19 +181,18 @@ def over_chunks(
     dtype: np.dtype,
     chosen: np.ndarray | None = None,
     copy: bool = True,
-    overlap: bool = False,
+    columns: int | None = None,
 ) -> Any:
     """Apply function to chunks of a pytree of host arrays, and gather its results along one flat batch axis.
 
     Each array's leading axes broadcast to batch. function sees one batch axis, of length size, or 1 if shared.
     chosen limits the work to the fits at those flat positions. Without copy, all arrays must be C-contiguous with
-    one batch axis, and function gets them InPlace. With overlap, chunks run at the same time, which is safe only if
-    function calls no LAPACK: two batched calls at once can deadlock XLA's threads (seen on JAX 0.10.2).
+    one batch axis, and function gets them InPlace. columns is as for turns.
     """
     leaves, structure = jax.tree.flatten(operands)
     count = math.prod(batch) if chosen is None else len(chosen)
     stager, outputs = Stager(), Outputs(count)
-    running: Any = contextlib.nullcontext() if overlap else threading.Lock()
+    running = turns(columns)
     shared = {
         i: stager.stage(-1 - i, take(a, batch, slice(0, 1)), 1)
         for i, a in enumerate(leaves)

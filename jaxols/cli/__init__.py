@@ -1,5 +1,8 @@
 """The jaxols command."""
 
+import io
+import sys
+
 import typer
 
 from jaxols.cli.bench import bench
@@ -18,6 +21,8 @@ def _about() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except UnicodeDecodeError as error:

@@ -13,11 +13,20 @@ from jaxols.hardware import BACKENDS, TYPES, Report
 from jaxols.summary import Summary, printable
 
 _COLUMNS = {
-    "backend": ("device", "{}", 1), "dtype": ("type", "{}", 1), "fits": ("fits", "{:,}", 1), "rows": ("rows", "{:,}", 1),
-    "columns": ("cols", "{}", 1), "first_s": ("first s", "{:.2f}", 1), "steady_s": ("steady ms", "{:.2f}", 1000),
-    "fits_per_s": ("fits/s", "{:,.0f}", 1), "gb_per_s": ("GB/s", "{:.1f}", 1), "share_of_copy": ("of copy", "{:.0%}", 1),
-    "from_host_s": ("from host ms", "{:.2f}", 1000), "speedup": ("vs CPU", "{:.1f}", 1), "digits": ("digits", "{:.1f}", 1),
-}  # fmt: skip
+    "backend": ("device", "{}", 1),
+    "dtype": ("type", "{}", 1),
+    "fits": ("fits", "{:,}", 1),
+    "rows": ("rows", "{:,}", 1),
+    "columns": ("cols", "{}", 1),
+    "first_s": ("first s", "{:.2f}", 1),
+    "steady_s": ("steady ms", "{:.2f}", 1000),
+    "fits_per_s": ("fits/s", "{:,.0f}", 1),
+    "gb_per_s": ("GB/s", "{:.1f}", 1),
+    "share_of_copy": ("of copy", "{:.0%}", 1),
+    "from_host_s": ("from host ms", "{:.2f}", 1000),
+    "speedup": ("vs CPU", "{:.1f}", 1),
+    "digits": ("digits", "{:.1f}", 1),
+}
 
 
 def bench(

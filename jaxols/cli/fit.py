@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -137,6 +138,7 @@ def _on_disk(file: Path, stack: contextlib.ExitStack) -> Path:
 
 def _report(results: Results, is_saved: bool) -> Summary:
     summary, fit = results.summary(), results.fit
+    summary = Summary(summary.heading, summary.table, [*summary.notes, *_near_twins(results)])
     if not fit.shape:
         return summary
     if fit.coef.size > _LISTED_ROWS:
@@ -147,6 +149,21 @@ def _report(results: Results, is_saved: bool) -> Summary:
     names, specs = tidy.column_names, ["" for _ in tidy.column_names[: -len(_FORMATS)]] + list(_FORMATS.values())
     rows = [list(map(_cell, row.values(), specs)) for row in tidy.to_pylist()]
     return Summary(summary.heading, [list(map(printable, names)), *rows], summary.notes)
+
+
+def _near_twins(results: Results) -> Iterator[str]:
+    """Labels that may be one label typed in two ways. They may as well be two, so they stay apart."""
+    from jaxols.files.sources import folded
+
+    keys = results._latest()[0]
+    columns = results._design.levels | {
+        name: keys[name].unique().to_list() for name in results._options.by if keys is not None
+    }
+    for name, labels in columns.items():
+        seen: dict[str, str] = {}
+        twins = ((seen.setdefault(folded(a).rstrip("."), a), a) for a in labels if isinstance(a, str))
+        if pair := next((pair for pair in twins if pair[0] != pair[1]), None):
+            yield printable(f"{name} has both {pair[0]!a} and {pair[1]!a}, which count as different labels.")
 
 
 def _cell(value: Any, spec: str) -> str:

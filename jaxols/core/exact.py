@@ -44,9 +44,9 @@ def noise(dtype: np.dtype, n: int) -> float:
 def exact_moments(source: Source, plan: Plan) -> tuple[Sums, Survey]:
     """The moments, with each column divided by its unit so that no product overflows."""
     found = survey(source, plan)
-    gram, *counts = sums(source, plan, found)
+    gram, count, *logs = sums(source, plan, found)
     origin = found.origin * power_of_two(-found.unit[1:], plan.dtype)
-    return Sums.of(gram, origin[:-1], origin[-1], *counts), found
+    return Sums.of(gram, origin[:-1], origin[-1], count, logs[0] if logs else None), found
 
 
 def survey(source: Source, plan: Plan) -> Survey:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -71,7 +71,7 @@ def solve(sums: Sums, penalty: Array | None, plan: Plan, noise: float, min_obs: 
     else:
         centred, constant_loss = _spans_constant(factor, zz, x, square, slack)
         tss, vif = where(centred, tss, rounded(yy)), maximum(greatest(inflation), 1.0)
-    df, is_shrunk = nobs - rank, False
+    df, is_shrunk = nobs - rank, cast(Any, False)
     if penalty is not None:
         df, is_shrunk = meat.ridge_df(factor, gram, penalty[first:], nobs)
         rss = rss - total(shifted_coef * penalty[first:] * shifted_coef)
@@ -142,7 +142,7 @@ def _at_effective_size(solution: Solution, fading: Fading) -> Solution:
     size, growth = rounded(fading.count) * per_row, sqrt(per_row)
     return solution._replace(
         effective_nobs=size,
-        effective_df=size - (solution.nobs - solution.effective_df),
+        effective_df=size - (solution.nobs - cast(Array, solution.effective_df)),
         residual_norm=solution.residual_norm * growth,
         total_norm=solution.total_norm * growth,
         log_weight=None if solution.log_weight is None else solution.log_weight * per_row,

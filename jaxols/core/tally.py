@@ -39,7 +39,7 @@ class Tally(NamedTuple):
     """Plain floats, where bad data makes the sums NaN, or Pairs with a scale."""
 
     gram: Small  # (p+2, p+2, fits): the products of [1, X - origin, y - origin]
-    origin: Float[Array, "p+1 fits"]
+    origin: Small  # (p+1, fits)
     nobs: Int[Array, " fits"]
     log_weight: Float[Array, " fits"] | None
     fading: Fading | None
@@ -135,14 +135,14 @@ def merge(a: Tally, b: Tally) -> Tally:
     nobs, fading = a.nobs + b.nobs, None
     if a.fading is not None and b.fading is not None:
         fading = Fading(*(one + other for one, other in zip(a.fading, b.fading, strict=True)))
-    log_weight = None if a.log_weight is None else a.log_weight + b.log_weight
+    log_weight = jax.tree.map(jnp.add, a.log_weight, b.log_weight)
     nobs = jnp.where(nobs < 0, jnp.iinfo(nobs.dtype).max, nobs)
     return settle(Tally(a.gram + b.gram, origin, nobs, log_weight, fading, scale))
 
 
-def faded(tally: Tally, factor: Float[Array, " #fits"]) -> Tally:
+def faded(tally: Tally, factor: Float[Array, " #fits"] | None) -> Tally:
     """The tally after each of its rows has faded by this factor."""
-    if tally.fading is None:
+    if tally.fading is None or factor is None:
         return tally
     gram, count, square = tally.fading
     return tally._replace(

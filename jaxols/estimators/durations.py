@@ -13,7 +13,7 @@ import numpy as np
 from jaxols.arrays import inputs
 from jaxols.ranges.series import Clock
 
-_UNITS = {
+_UNITS: dict[str, Any] = {
     "ns": "ns",
     "us": "us",
     "ms": "ms",

@@ -54,8 +54,8 @@ def fit_groups(
     inputs.check_columns(rows.X, intercept)
     if rows.y.ndim != 1:
         raise ValueError(
-            f"X, y and weights have the batch shape {rows.batch_shape}, but fit_groups takes X as (N, p) and y as (N,). "
-            "Call it for each response, or use jax.vmap."
+            f"X, y and weights have the batch shape {rows.batch_shape}, but fit_groups takes X as (N, p) "
+            "and y as (N,). Call it for each response, or use jax.vmap."
         )
     inputs.check_labels(X=X, y=y, weights=weights, groups=groups)
     ids, count = _checked_ids(groups, num_groups, len(rows.y))
@@ -91,7 +91,9 @@ def solve(
         solution = driver.run_now(Problem(own, penalty), plan)
         return solution if own_kind is None else sandwich.robust(solution, own, own_kind.on(own_kind.ids))
 
-    return ragged.over_ranges(batch, rows, layout, dtype, of_rows=kind, of_ranges=inputs.cast(ridge, dtype))
+    return ragged.over_ranges(
+        batch, rows, layout, dtype, of_rows=kind, of_ranges=inputs.cast(ridge, dtype), is_solver=True
+    )
 
 
 def _checked_ids(groups: Any, num_groups: Any, n: int) -> tuple[Any, int]:
@@ -118,7 +120,7 @@ def _checked_ids(groups: Any, num_groups: Any, n: int) -> tuple[Any, int]:
         raise ValueError(f"groups holds the id {low if low < 0 else high}, but ids must be {span}.")
     if count > n + MAX_EMPTY_GROUPS:
         raise ValueError(
-            f"There would be {count:,} groups for {n:,} rows, and at most {MAX_EMPTY_GROUPS:,} more groups than rows are "
-            "allowed. Number the ids from 0 with np.unique(groups, return_inverse=True)."
+            f"There would be {count:,} groups for {n:,} rows, and at most {MAX_EMPTY_GROUPS:,} more groups "
+            "than rows are allowed. Number the ids from 0 with np.unique(groups, return_inverse=True)."
         )
     return ids, count

@@ -14,7 +14,6 @@ from jax import Array
 from jaxols.arrays import staging
 from jaxols.arrays.inputs import Scope
 from jaxols.core import driver, guard, looks
-from jaxols.core.cholesky import LIBRARY_FROM
 from jaxols.core.chunks import Chunk, Embedded
 from jaxols.core.panels import NARROW
 from jaxols.core.rows import Pass, Plan, Problem, Rows, merge
@@ -53,14 +52,14 @@ def _first_look(problem: Problem, plan: Plan) -> Solution:
     if is_whole and is_narrow and not is_masked and fits > 4 * size:
         flat = jax.tree.map(lambda a: a.reshape(fits, *a.shape[len(batch) :]), rows)
         look = functools.partial(_first_look_in_place, shape=(2 * size, n, p), plan=plan, guarded=guarded)
-        return staging.over_chunks(look, flat, (fits,), 2 * size, plan.dtype, copy=False, overlap=True)
+        return staging.over_chunks(look, flat, (fits,), 2 * size, plan.dtype, copy=False, columns=p)
     return staging.over_chunks(
         lambda chunk: driver.compiled_first_look(chunk, plan, guarded)[0],
         problem,
         batch,
         size,
         plan.dtype,
-        overlap=p + 1 < LIBRARY_FROM,
+        columns=p,
     )
 
 

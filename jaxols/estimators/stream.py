@@ -48,7 +48,7 @@ class Moments:
         dtype, (fits, n, _), batch = inputs.computing_type(rows), rows.shape, rows.batch_shape
         with inputs.Scope(dtype, traced=inputs.is_traced(rows)):
             if inputs.on_host(*rows) and fits:
-                flat = (
+                flat: Any = (
                     np.broadcast_to(ragged.filled(a), (*batch, n, *a.shape[len(batch) + 1 :]))
                     for a in rows
                     if a is not None
@@ -149,13 +149,12 @@ def _padded(rows: Rows, length: int, xp: Any = np) -> Rows:
     axis, n = rows.y.ndim - 1, rows.y.shape[-1]
     if n == length:
         return rows
-    is_float = jnp.issubdtype(rows.y.dtype, jnp.floating)
-    rows = rows if is_float or rows.weights is not None else rows._replace(weights=xp.ones(rows.y.shape, bool))
+    rows = ragged.paddable(rows, xp)
 
     def pad(a: Any, value: float = 0) -> Any:
         return xp.pad(a, [(0, (length - n) * (i == axis)) for i in range(a.ndim)], constant_values=value)
 
-    return Rows(pad(rows.X), pad(rows.y, np.nan if is_float else 0), jax.tree.map(pad, rows.weights))
+    return Rows(pad(rows.X), pad(rows.y, np.nan if rows.weights is None else 0), jax.tree.map(pad, rows.weights))
 
 
 def _on_flat_batch(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -233,7 +232,9 @@ def _of_rows(rows: Rows, dtype: np.dtype, platform: str) -> Tally:
         unit = sums.scale.unit
         factor = power_of_two(-unit[:, :1] - unit.at[:, 0].set(0), dtype)
         gram = Pair(sums.gram.hi + surrogate.change(plain.gram.T) * factor[:, None] * factor[..., None], sums.gram.lo)
-        log_weight = sums.log_weight + (0 if plain.log_weight is None else surrogate.change(plain.log_weight))
+        log_weight = (
+            sums.log_weight if plain.log_weight is None else surrogate.change(plain.log_weight) + sums.log_weight
+        )
         return sums._replace(gram=gram, log_weight=log_weight, fading=sums.fading._replace(gram=gram))
 
     sums = surrogate.differentiated_as(summed, near_summed)(lax.optimization_barrier(rows))

@@ -1,28 +1,33 @@
-"""Takes windows over host rows through a device in tiles of one shape. Each begins with the rows that it looks back on."""
+"""Takes windows over host rows through a device in tiles of one shape, each with the rows that it looks back on."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxols.arrays import ragged, staging
-from jaxols.core.cholesky import LIBRARY_FROM
 from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution
+from jaxols.estimators.extent import Extent
 from jaxols.inference.covariance import Kind
 from jaxols.ranges import windows as on_device
 from jaxols.ranges.series import Clock
 from jaxols.ranges.windows import Shape, Windows
 
-if TYPE_CHECKING:
-    from jaxols.estimators.rolling import Extent
-
 _SMALL_TILE = 2**11  # windows
+
+
+class EachRow(NamedTuple):
+    """All that has an entry for each row."""
+
+    rows: Rows
+    start: Any  # of its calendar window, within its series
+    clock: Clock | None
+    ridge: Any
+    kind: Kind | None
 
 
 @dataclass(frozen=True)
@@ -59,25 +64,11 @@ class Flat:
         return series.reshape((last - first) * n, *self.shape[1:])[rows.start - first * n : rows.stop - first * n]
 
 
-def solve(
-    rows: Rows,
-    start: Any,
-    clock: Clock | None,
-    ridge: Any,
-    kind: Kind | None,
-    edges: np.ndarray,
-    order: np.ndarray | None,
-    extent: Extent,
-    shape: Shape,
-) -> Solution:
-    """Series i is made of the rows order[edges[i]:edges[i + 1]].
-
-    start, which counts from the first row of its series, clock and ridge are in that order already.
-    """
-    total, p, dtype = int(edges[-1]), rows.X.shape[1], shape.plan.dtype
-    size, back = _tile(total, p, shape.most)
-    stager, outputs = staging.Stager(), staging.Outputs(total)
-    running: Any = threading.Lock() if p + 1 >= LIBRARY_FROM else contextlib.nullcontext()
+def solve(each_row: EachRow, edges: np.ndarray, order: np.ndarray | None, extent: Extent, shape: Shape) -> Solution:
+    """Series i is made of the rows order[edges[i]:edges[i + 1]]. start, clock and ridge are in that order already."""
+    (rows, start, clock, ridge, kind), total, dtype = each_row, int(edges[-1]), shape.plan.dtype
+    size, back = _tile(total, rows.X.shape[1], shape.most)
+    stager, outputs, turn = staging.Stager(), staging.Outputs(total), staging.turns(rows.X.shape[1])
 
     def work(first: int) -> None:
         """The tile's first window only makes the forecast for the second, which is that of the row first."""
@@ -94,16 +85,20 @@ def solve(
 
             return jax.tree.map_with_path(stage, tree)
 
-        series_start = _series_starts(edges, first - 1, size) - base
-        own_rows, own_kind = staged("rows", rows, base, order, pad=1), staged("ids", kind, base, order)
-        own_start, own_ridge = staged("windows", (start, ridge), first - 1)
-        own_start, series_start = (
-            None if a is None else np.maximum(a, 0).astype(np.int32)
-            for a in (None if start is None else series_start + own_start, series_start)
+        def in_tile(positions: np.ndarray) -> Any:
+            return np.maximum(positions - base, 0).astype(np.int32)
+
+        series_start = _series_starts(edges, first - 1, size)
+        windows = Windows(
+            rows=staged("rows", rows, base, order, pad=1),  # zeros would need a second look
+            series_start=in_tile(series_start),
+            start=None if start is None else in_tile(series_start + staged("start", start, first - 1)),
+            halflife=staged("clock", clock, base) if extent.halflife is None else dtype.type(extent.halflife),
+            min_obs=np.int32(extent.min_obs),
+            ridge=staged("ridge", ridge, first - 1),
+            kind=staged("ids", kind, base, order),
         )
-        fading = staged("clock", clock, base) if extent.halflife is None else dtype.type(extent.halflife)
-        windows = Windows(own_rows, series_start, own_start, fading, np.int32(extent.min_obs), own_ridge, own_kind)
-        with running:
+        with turn:
             solution = on_device.first_look(windows, shape)
             if np.asarray(solution.need)[: stop - first + 1].any():
                 solution = on_device.second_look(solution, windows, shape)

@@ -70,7 +70,7 @@ class Typist:
 
     def _decide_marks(self, columns: Mapping[str, pa.Array]) -> None:
         """A column that could be read either way, such as 1.234, follows the others."""
-        unsure = {}
+        unsure: dict[str, str] = {}
         for name, cells in columns.items():
             if name not in self._marks:
                 mark, either = numbers.decimal_mark(cells[:_SAMPLE])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import codecs
 import csv
 import io
@@ -16,6 +17,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 _DELIMITERS = ",;\t|"
+_TOTALS = {"total", "totals", "total:", "grand total", "sum", "summe"}
 _HEAD_BYTES, _HEAD_ROWS = 2**20, 100
 _BLOCK_BYTES, _BLOCK_ROWS = 2**20, 2**16
 
@@ -37,14 +39,14 @@ def open_source(path: Path, wanted: Sequence[str], encoding: str, sheet: str | N
     )
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).strip().strip('"').casefold().split())
 
 
 def _spelt(cells: Sequence[str], wanted: Sequence[str]) -> list[str]:
     cells = [cell.strip() for cell in cells]
-    spelling = {_folded(name): name for name in wanted if name not in cells}
-    names = [cell if cell in wanted else spelling.get(_folded(cell), cell) for cell in cells]
+    spelling = {folded(name): name for name in wanted if name not in cells}
+    names = [cell if cell in wanted else spelling.get(folded(cell), cell) for cell in cells]
     for name in wanted:
         if names.count(name) > 1:
             raise ValueError(f"The file has {names.count(name)} columns named {name!r}. Rename all but one.")
@@ -60,9 +62,9 @@ class _Header(NamedTuple):
 
 def _header(rows: Iterable[tuple[int, list[str]]], wanted: Sequence[str]) -> _Header:
     """The first of the numbered rows that has the most of the wanted names; failing that, the most cells."""
-    folded = set(map(_folded, wanted))
+    sought = set(map(folded, wanted))
     filled = [(line, cells) for line, cells in itertools.islice(rows, _HEAD_ROWS) if "".join(cells).strip()]
-    scores = [(len(folded & set(map(_folded, cells))), len(cells)) for _, cells in filled]
+    scores = [(len(sought & set(map(folded, cells))), len(cells)) for _, cells in filled]
     if not filled:
         return _Header(0, 0, [], 0)
     best = scores.index(max(scores))
@@ -73,27 +75,39 @@ def _header(rows: Iterable[tuple[int, list[str]]], wanted: Sequence[str]) -> _He
     return _Header(scores[best][0], line, cells[:width], width)
 
 
-class Cells:
+class Cells(abc.ABC):
     """A source whose columns are all text."""
 
     names: list[str]
     header: _Header
     delimiter: str | None = None
 
+    @abc.abstractmethod
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        raise NotImplementedError
+        """Each with the number of its line."""
 
     def line_of(self, matches: Callable[[list[str]], bool]) -> int:
         """The first line below the header whose cells match. It reads the file again, so it is for error messages."""
         return next((line for line, cells in self.rows() if line > self.header.line and matches(cells)), 0)
 
-    def without_empty_rows(self, columns: list[pa.Array], names: Sequence[str]) -> pa.RecordBatch:
-        """columns are the named ones and then the file's first, which tells a row of gaps from an empty one."""
-        columns = [pc.utf8_trim_whitespace(column) for column in columns]
-        batch, empty = pa.record_batch(columns[:-1], list(names)), pc.equal(columns[-1], "")
-        for column in columns[:-1]:
-            empty = pc.and_(empty, pc.equal(column, "")) if empty.true_count else empty
-        return batch.filter(pc.invert(empty)) if empty.true_count else batch
+    @abc.abstractmethod
+    def columns(self, positions: list[int]) -> Iterator[list[pa.Array]]:
+        """The cells of these columns, some rows at a time."""
+
+    def batches(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Trimmed, and without empty rows. The first column tells those from rows that only have gaps."""
+        first, heads = next(i for i, cell in enumerate(self.names) if cell), pa.array([], pa.string())
+        for columns in self.columns([first, *map(self.names.index, names)]):
+            batch = pa.record_batch(list(map(pc.utf8_trim_whitespace, columns)), ["", *names])
+            empty = pc.equal(batch[0], "")
+            for column in batch.columns[1:]:
+                empty = pc.and_(empty, pc.equal(column, "")) if empty.true_count else empty
+            batch = batch.filter(pc.invert(empty)) if empty.true_count else batch
+            heads = batch[0] if len(batch) else heads
+            yield batch.remove_column(0)
+        if len(heads) and folded(last := heads[-1].as_py()) in _TOTALS and pc.equal(heads, last).true_count == 1:
+            line = self.line_of(lambda cells: len(cells) > first and cells[first].strip() == last)
+            raise ValueError(f"Line {line} begins with {last!r}, so it seems to sum the rows above. Remove it.")
 
 
 class Delimited(Cells):
@@ -111,8 +125,8 @@ class Delimited(Cells):
         with io.TextIOWrapper(self._open(), self._encoding, newline="") as lines:
             yield from self._numbered(lines, self.delimiter or ",")
 
-    def batches(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        own, misfits = [str(self.names.index(name)) for name in names] + ["0"], []
+    def columns(self, positions: list[int]) -> Iterator[list[pa.Array]]:
+        own, misfits = list(map(str, positions)), []
 
         def misfit(row: Any) -> str:
             if not row.text.strip(f' \t"{self.delimiter}'):
@@ -137,7 +151,7 @@ class Delimited(Cells):
         try:
             with self._open() as stream:
                 for batch in arrow_csv.open_csv(stream, *options):
-                    yield self.without_empty_rows([batch[name] for name in own], names)
+                    yield [batch[name] for name in own]
         except pa.ArrowInvalid:
             line = self.line_of(lambda cells: [len(cells)] == misfits[:1] and bool("".join(cells).strip()))
             if not misfits:
@@ -189,10 +203,8 @@ class Workbook(Cells):
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         return self._numbered(self._rows)
 
-    def batches(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        first = next(i for i, cell in enumerate(self.names) if cell)
-        below, own = self._rows[self.header.line :], [*map(self.names.index, names), first]
-        yield self.without_empty_rows([pa.array([_as_text(row[i]) for row in below], pa.string()) for i in own], names)
+    def columns(self, positions: list[int]) -> Iterator[list[pa.Array]]:
+        yield [pa.array([_as_text(row[i]) for row in self._rows[self.header.line :]], pa.string()) for i in positions]
 
     @staticmethod
     def _numbered(rows: list[list]) -> Iterator[tuple[int, list[str]]]:

@@ -129,8 +129,8 @@ class Design:
         if width > MAX_COLUMNS or (is_made and max(n * width, fits * width**2 // 2) > MAX_CELLS):
             widest = max(widths, key=widths.__getitem__)
             raise ValueError(
-                f"{widest} has {widths[widest]:,} levels, so the design would have {width:,} columns for {n:,} rows and "
-                f"{fits:,} fits. The limits are {MAX_COLUMNS:,} columns and {MAX_CELLS:,} numbers. "
+                f"{widest} has {widths[widest]:,} levels, so the design would have {width:,} columns for {n:,} rows "
+                f"and {fits:,} fits. The limits are {MAX_COLUMNS:,} columns and {MAX_CELLS:,} numbers. "
                 "Merge some levels, or fit each on its own with by."
             )
 

@@ -68,8 +68,8 @@ def over_blocks(solve: Callable[..., Fit], X: Any, y: Any, weights: Any, options
     ]
     chunks, (X, y, *weights) = dask.array.unify_chunks(*indexed, warn=False)
     sizes = [chunks[axis] for axis in axes]
-    blocks = [X.rechunk({-1: -1}).to_delayed()[..., 0], y.to_delayed(), *(w.to_delayed() for w in weights)]
-    blocks = np.stack([np.broadcast_to(a, tuple(map(len, sizes))) for a in blocks], -1)
+    each = [X.rechunk({-1: -1}).to_delayed()[..., 0], y.to_delayed(), *(w.to_delayed() for w in weights)]
+    blocks = np.stack([np.broadcast_to(a, tuple(map(len, sizes))) for a in each], -1)
     if len(sizes[-1]) > 1 and (options.has_windows or not isinstance(options.cov, str)):
         raise NotImplementedError(
             "Windows, HAC and clusters need each series in one chunk. Call .chunk({dim: -1}) first."

@@ -17,9 +17,8 @@ _PLAIN = re.compile(rf"{_NAME}(\+{_NAME})*~{_NAME}(\+{_NAME})*")
 _QUOTED = re.compile(r"""`([^`]+)`|\bQ\((?:"([^"]+)"|'([^']+)')\)|"[^"]*"|'[^']*'""")
 _ROW_BY_ROW = {
     "I", "C", "log", "log2", "log10", "exp", "exp2", "exp10", "sqrt", "abs", "where", "clip", "round", "nan_to_num",
-    "isin", "astype", "Treatment", "Sum", "Helmert", "Diff", "Poly", "treatment", "sum", "helmert", "diff", "poly", "SAS",
+    "isin", "astype", "Treatment", "Sum", "Helmert", "Diff", "Poly",
 }  # fmt: skip
-_CONTRAST_NAMES = {"treatment", "sum", "helmert", "diff", "poly", "SAS"}
 
 
 class Factor(NamedTuple):
@@ -166,8 +165,8 @@ def _last_name(function: ast.expr) -> str:
 
 def _is_row_by_row(function: ast.expr, context: dict[str, Any]) -> bool:
     name, owner = _last_name(function), _last_name(function.value) if isinstance(function, ast.Attribute) else None
-    if name in _CONTRAST_NAMES:
-        return owner == "contr"
+    if owner == "contr":
+        return True
     found = getattr(np, name, None) if owner == "np" else context.get(name)
     return (isinstance(found, np.ufunc) and found.signature is None) or (name in _ROW_BY_ROW and name not in context)
 

@@ -15,7 +15,7 @@ import numpy as np
 from jaxols.arrays import inputs, ragged, staging
 from jaxols.arrays.ragged import Columns, Layout
 from jaxols.core.rows import Plan, Rows
-from jaxols.estimators import durations, groups, rolling, tiles
+from jaxols.estimators import durations, groups, tiles
 from jaxols.frames import results
 from jaxols.frames import table as tables
 from jaxols.frames.design import Data, Design
@@ -156,12 +156,14 @@ class TableResults(Results):
         extent, ridge = self._options.extent(len(self.terms)), inputs.as_penalties(self._options.ridge, (n,))
         rows, shape = jax.tree.map(ragged.readable, rows), extent.shape(longest, kind, self._options.full, plan)
         edges = np.append(layout.start, n)
-        return tiles.solve(rows, start, clock, inputs.cast(ridge, FLOAT64), kind, edges, layout.order, extent, shape)
+        return tiles.solve(
+            tiles.EachRow(rows, start, clock, inputs.cast(ridge, FLOAT64), kind), edges, layout.order, extent, shape
+        )
 
     @functools.cached_property
     def _calendar(self) -> Calendar:
         (table, layout, *_), time, extent = self._rows, self._options.time, self._options.extent(1)
-        if extent.duration is None and extent.half_duration is None:
+        if not extent.needs_times:
             return Calendar(None, None, int(layout.length.max()))
         if time is None:
             raise ValueError("A window or halflife that is a duration needs time, the name of the column of dates.")
@@ -182,13 +184,10 @@ class TableResults(Results):
     def _window_layout(self) -> tuple[Layout, np.ndarray | None]:
         """Each window as a range, and each row's time in half-lives."""
         layout, extent, (start, clock, longest) = self._rows.layout, self._options.extent(1), self._calendar
-        if min(longest, extent.count or longest) > rolling.MAX_ROBUST_WINDOW:
-            raise ValueError(
-                f"verify reads every row of every window, which may have {rolling.MAX_ROBUST_WINDOW:,} at most."
-            )
+        extent.check_readable(longest, "verify")
         stop = np.arange(1, layout.length.sum() + 1)
         first = np.maximum(
-            np.repeat(layout.start, layout.length) + (0 if start is None else start), stop - (extent.count or longest)
+            np.repeat(layout.start, layout.length) + (0 if start is None else start), stop - (extent.rows or longest)
         )
         time = clock.whole + clock.part if clock else None if extent.halflife is None else stop / extent.halflife
         return Layout(first, stop - first, layout.order), None if time is None else self._unordered(time)

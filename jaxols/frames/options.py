@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxols.arrays import inputs
-from jaxols.estimators import durations
-from jaxols.estimators.rolling import Extent
+from jaxols.estimators.extent import Extent
 from jaxols.inference import covariance
 from jaxols.inference.covariance import Cluster, Covariance
 
@@ -56,10 +55,4 @@ class Options(NamedTuple):
 
     def extent(self, k: int) -> Extent:
         """A number counts rows, even where there are times."""
-        window = None if isinstance(self.window, str) and self.window == "expanding" else self.window
-        spans = [
-            part
-            for span in (window, self.halflife)
-            for part in ((None, span) if durations.is_duration(span) else (span, None))
-        ]
-        return Extent.checked(spans[0], spans[1], spans[2], spans[3], self.min_obs, k)
+        return Extent.of(self.window, self.halflife, self.min_obs, k, numbers_count_rows=True)

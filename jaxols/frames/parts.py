@@ -158,7 +158,7 @@ def _joined(a: Keyed, b: Keyed, add: Callable[[Any, Any], Any]) -> Keyed:
         return Keyed(None, add(a.values, b.values))
     both = Table(nw.maybe_reset_index(nw.concat([a.keys, b.keys])), a.keys.columns)
     ids, rows = both.groups(a.keys.columns)
-    shared, in_a, in_b = np.intersect1d(*np.split(ids, [len(a.keys)]), assume_unique=True, return_indices=True)
+    shared, in_a, in_b = np.intersect1d(ids[: len(a.keys)], ids[len(a.keys) :], assume_unique=True, return_indices=True)
     sums = (
         add(jax.tree.map(lambda x: x[in_a], a.values), jax.tree.map(lambda x: x[in_b], b.values))
         if len(shared)
@@ -180,8 +180,7 @@ def _robust(design: Design, options: Options, fold: Fold, fitted: Keyed) -> Fit:
     found = fold(functools.partial(_scores, design, options, fitted, kind), all_scores)
     assert found is not None
     fits, solutions = fitted.values, []
-    if options.clusters:
-        owners = Table(found.keys, options.by).groups(options.by).ids if options.by else np.zeros(len(found.keys), int)  # type: ignore[arg-type]
+    owners = Table(found.keys, options.by).groups(options.by).ids if options.clusters else np.zeros(0, np.intp)
     for i, sums in enumerate(found.values):
         sums = in_parts.of_clusters(sums, owners, len(fits)) if options.clusters else sums
         solutions.append(in_parts.robust(fits[:, i]._solution, kind, sums, bool(options.clusters)))

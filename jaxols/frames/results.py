@@ -88,7 +88,7 @@ class Results(abc.ABC):
         """The input rows in their own order, with fitted and resid; with a window also forecast."""
 
     def predict(self, new: Any) -> Any:
-        """The new rows with fitted, which is NaN for a group or level that was not seen. Of windows, the last serves."""
+        """The new rows with fitted, which is NaN for an unseen group or level. With windows, the last one predicts."""
         return self._with_predictions(new, residuals=False)
 
     @abc.abstractmethod
@@ -164,7 +164,7 @@ class Results(abc.ABC):
         flat = {name: a if isinstance(a, tuple) else a.reshape(-1) for name, a in columns.items()}
         return tables.with_columns(frame, flat, self._backend).to_native()
 
-    def _named(self, columns: dict[str, Sequence[np.ndarray]]) -> dict[str, np.ndarray]:
+    def _named(self, columns: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
         """Of several responses, each column has the response's name after its own."""
         suffixes = [f"_{name}" for name in self.responses] if len(self.responses) > 1 else [""]
         return {name + suffix: parts[i] for i, suffix in enumerate(suffixes) for name, parts in columns.items()}

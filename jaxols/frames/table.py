@@ -41,7 +41,7 @@ def wrapped(data: Any) -> Any:
     frame = nw.from_native(data, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
         raise TypeError(
-            f"data is a {type(data).__name__}, but must be a pandas, polars, pyarrow or Dask table, or an xarray Dataset."
+            f"data is a {type(data).__name__}, not a pandas, polars, pyarrow or Dask table, or an xarray Dataset."
         )
     return frame
 

@@ -23,7 +23,7 @@ class Scores(NamedTuple):
 
     total: Float[Array, "*batch k"]
     squares: Float[Array, "*batch k k"] | None
-    count: Float[Array, "*batch"]  # of rows, or of clusters
+    members: Float[Array, "*batch"]  # the number of rows, or of clusters
     without_residual: Int[Array, "*batch"]  # positive if a row has a leverage of 1
 
 
@@ -46,7 +46,7 @@ def of_clusters(clusters: Scores, owners: Int[np.ndarray, " clusters"], count: i
     """From the totals of whole clusters, and the fit to which each belongs."""
     total, k = np.asarray(clusters.total), clusters.total.shape[1]
     squares = np.stack([np.bincount(owners, total[:, i] * total[:, j], count) for i, j in np.ndindex(k, k)], -1)
-    number = np.bincount(owners, clusters.count > 0, count)
+    number = np.bincount(owners, clusters.members > 0, count)
     return Scores(np.zeros((count, k)), squares.reshape(count, k, k), number, np.zeros(count, np.int32))  # type: ignore[arg-type]
 
 
@@ -62,5 +62,5 @@ def robust(solution: Solution, kind: Kind, sums: Scores, is_clustered: bool) -> 
 def _changes(operands: tuple[Solution, Kind, Scores], is_clustered: bool) -> dict[str, Array]:
     solution, kind, sums = operands
     assert sums.squares is not None
-    ways = [(sums.squares.T, sums.count if is_clustered else None)]
+    ways = [(sums.squares.T, sums.members if is_clustered else None)]
     return sandwich.from_squares(sandwich.prepared(solution), kind, ways, sums.without_residual > 0)

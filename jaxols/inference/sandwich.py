@@ -106,7 +106,7 @@ def from_squares(solution: Solution, kind: Kind, ways: Ways, has_no_residual: Ar
         meat, test_df = (meat * (nobs / small.nonzero(df)) if kind.corrects_df else meat), df
     else:
         signed = zip((1, 1, -1), ways, strict=False)
-        meat = sum(sign * count / jnp.maximum(count - 1, 1) * squares for sign, (squares, count) in signed)
+        meat = functools.reduce(jnp.add, [sign * g / jnp.maximum(g - 1, 1) * squares for sign, (squares, g) in signed])
         meat, test_df = meat * ((nobs - 1) / small.nonzero(df)), jnp.stack([count for _, count in ways]).min(0) - 1
     test_df = jnp.where(has_no_residual | (df <= 0), 0, test_df)
     result = batch_first(refreshed(solution._replace(meat=meat * df, test_df=test_df)))

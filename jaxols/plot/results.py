@@ -37,14 +37,18 @@ def fits(results: Results, x: str | None = None, *, response: str | None = None,
     x = x or next(iter(_numeric_columns(own)), None)
     if x not in _numeric_columns(own):
         raise ValueError(f"x must be a column of numbers or dates among the regressors: {_numeric_columns(own)}.")
-    along, y, fitted = own._rows.table.times(x), own._rows.data.values[own.responses[i]], own._per_row()["fitted"][i]
+    along, y, fitted = (
+        own._rows.table.times(x),
+        np.asarray(own._rows.data.values[own.responses[i]]),
+        own._per_row()["fitted"][i],
+    )
     formula, groups = own._design.formula, _first_groups(own, most)
     style = "-" if formula.columns(formula.regressors) == [x] else "."
     figure, axes = panels(len(groups), 4, (2.8, 2.3), sharex=True, sharey=True)
     for ax, (label, rows) in zip(axes, groups, strict=True):
         rows = _thinned(rows[np.isfinite(fitted[rows])])
         rows = rows[np.argsort(along[rows])]
-        ax.plot(along[rows], y[rows], "o", color=POINTS, alpha=0.6, markersize=3.5, markeredgewidth=0)  # type: ignore[index]
+        ax.plot(along[rows], y[rows], "o", color=POINTS, alpha=0.6, markersize=3.5, markeredgewidth=0)
         ax.plot(along[rows], fitted[rows], style, color=ACCENT, markersize=2)
         ax.set_title(label, size="medium")
         _tidy_dates(ax, along)

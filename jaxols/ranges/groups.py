@@ -64,7 +64,8 @@ def _robust(solution: Solution, rows: Rows, ids: Array, kind: Kind, plan: Plan) 
         return turned[:, 0], used.reshape(()), jnp.any(has_no_residual)
 
     scores, used, has_no_residual = lax.map(of_row, (rows, ids), batch_size=size)
-    scores, ways = jnp.where(ids[:, None] < count, scores, 0), []
+    scores = jnp.where(ids[:, None] < count, scores, 0)
+    ways: sandwich.Ways = []
     for keys in [*([key] for key in kind.ids), *([kind.ids] if len(kind.ids) == 2 else [])]:
         cluster = sandwich.renumbered(ids, *keys)
         owner = jnp.full(n, count, np.int32).at[cluster].set(ids)

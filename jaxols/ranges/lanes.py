@@ -30,7 +30,7 @@ def first_look(job: Job, window: int | None, series_start: Int[Array, " count"])
     """The job's ranges end in the last rows of the series, one in each."""
     series, plan, p = job.series, job.plan, len(job.series.X)
     length = _LONGEST if window is None else min(window - min(_CORE_ROWS, window // 2), _LONGEST)
-    skipped, lanes = len(series.y) - job.count, math.ceil(job.count / length)
+    skipped, lanes = len(series.y) - job.fits, math.ceil(job.fits / length)
     size = driver.chunk_size(lanes, length * (p + 2) ** 2 // 8 + 1, plan)
     first_row = skipped + length * positions(lanes)
     reach = 0 if window is None else first_row + length - window
@@ -62,12 +62,12 @@ def first_look(job: Job, window: int | None, series_start: Int[Array, " count"])
             solution = tally.judge_plain(sums, job.penalty(row - skipped), plan, job.min_obs)
             return total, lax.optimization_barrier(batch_first(job.report(solution, row - skipped)))
 
-        nothing = tally.nothing_like(core)._replace(origin=None)  # type: ignore[arg-type]
+        nothing = tally.nothing_like(core)._replace(origin=None)
         before = None if window is None else lax.scan(backwards, nothing, positions(length), reverse=True)[1]
         return jax.tree.map(lambda a: a.swapaxes(0, 1), lax.scan(forwards, core, (positions(length), before))[1])
 
     solution = driver.in_chunks(chunk, lanes, size)
-    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: job.count], solution)
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: job.fits], solution)
 
 
 def _columns(rows: Loose, model: Small) -> tuple[Small, Small]:
@@ -97,4 +97,4 @@ def _plus(total: Tally, row: Loose, origin: Small) -> Tally:
 
 def _added(a: Tally, b: Tally) -> Tally:
     """Two tallies about the same origin."""
-    return jax.tree.map(jnp.add, a._replace(origin=None), b._replace(origin=None))  # type: ignore[arg-type]
+    return jax.tree.map(jnp.add, a._replace(origin=None), b._replace(origin=None))

@@ -25,26 +25,26 @@ class Job(NamedTuple):
     report: Callable[[Solution, Array], Solution] = lambda solution, _: solution  # for these ranges; the batch is last
 
     @property
-    def count(self) -> int:
+    def fits(self) -> int:
         return len(self.ranges.start)
 
     def penalty(self, chosen: Array) -> Array | None:
         return None if self.ridge is None else pick(self.ridge, chosen)
 
     def summer(self, leaf: Any) -> Summer:
-        return Summer.of(leaf, self.plan, self.most, len(self.series.X), len(self.series.y) // self.count)
+        return Summer.of(leaf, self.plan, self.most, len(self.series.X), len(self.series.y) // self.fits)
 
 
 def first_look(job: Job) -> Solution:
     summer = job.summer(tally.plain)
-    cores, size = summer.cores(job.series, job.ranges), summer.chunk_size(job.count, len(job.series.X))
+    cores, size = summer.cores(job.series, job.ranges), summer.chunk_size(job.fits, len(job.series.X))
 
     def chunk(start: Array) -> Solution:
         chosen = start + positions(size)
         sums = summer.tallies(job.series, job.ranges, cores, chosen)
         return batch_first(job.report(tally.judge_plain(sums, job.penalty(chosen), job.plan, job.min_obs), chosen))
 
-    return driver.in_chunks(chunk, job.count, size)
+    return driver.in_chunks(chunk, job.fits, size)
 
 
 def second_look(job: Job, solution: Solution) -> Solution:
@@ -61,7 +61,7 @@ def second_look(job: Job, solution: Solution) -> Solution:
         exact = batch_last(tally.solve(sums, job.penalty(chosen), job.plan, job.min_obs))
         return fields(batch_first(job.report(exact, chosen)))
 
-    return driver.revisit(solution, wanted, summer.chunk_size(job.count, len(job.series.X)), look)
+    return driver.revisit(solution, wanted, summer.chunk_size(job.fits, len(job.series.X)), look)
 
 
 def following(job: Job, solution: Solution) -> Solution:

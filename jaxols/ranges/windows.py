@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxols.core import driver, small, surrogate
@@ -27,7 +28,7 @@ class Windows(NamedTuple):
     series_start: Int[Array, " count"]
     start: Int[Array, " count"] | None  # of calendar windows
     halflife: Clock | Float[Array, ""] | None
-    min_obs: Int[Array, ""]
+    min_obs: Int[ArrayLike, ""]
     ridge: Float[Array, " count"] | None
     kind: Kind | None
 
@@ -51,7 +52,7 @@ def solve(windows: Windows, shape: Shape) -> Solution:
     def near_solved(windows: Windows) -> Solution:
         job = _job(windows, shape)
         solution = looks.following(job, solved(lax.stop_gradient(windows), shape._replace(full=True)))
-        return _shifted(batch_first(job.report(batch_last(solution), positions(job.count))), 1)
+        return _shifted(batch_first(job.report(batch_last(solution), positions(job.fits))), 1)
 
     solution = surrogate.differentiated_as(functools.partial(solved, shape=shape), near_solved)(windows)
     return with_covariance(solution, windows, shape)
@@ -80,7 +81,7 @@ def _robust(solution: Solution, windows: Windows, shape: Shape) -> Solution:
     """Each window has its own residuals, so this reads all its rows."""
     job, kind = _job(windows, shape), windows.kind
     assert kind is not None
-    size = driver.chunk_size(job.count, 2 * (len(job.series.X) + 2) * shape.most, shape.plan)
+    size = driver.chunk_size(job.fits, 2 * (len(job.series.X) + 2) * shape.most, shape.plan)
 
     @jax.checkpoint
     def chunk(first: Array) -> dict[str, Array]:
@@ -94,8 +95,8 @@ def _robust(solution: Solution, windows: Windows, shape: Shape) -> Solution:
         own = jax.tree.map(lambda a: jnp.take(a, chosen, 0, mode="clip"), solution)
         return sandwich.changes((own, rows, kind.on([pick(ids, index) for ids in kind.ids])), shape.plan.platform)
 
-    changed = lax.map(chunk, positions(math.ceil(job.count / size)) * size)
-    solution = solution._replace(**jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: job.count], changed))
+    changed = lax.map(chunk, positions(math.ceil(job.fits / size)) * size)
+    solution = solution._replace(**jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: job.fits], changed))
     return solution if shape.full else slim(solution)
 
 
