@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import peers
 import torch
 
+import jaxols
 from jaxols.timing import copy_bandwidth, full_fit, race, random_problem
 
 jax.config.update("jax_enable_x64", True)
@@ -47,7 +48,11 @@ def peer_jobs(A, y):
 
 def other_jobs(X, y):
     gradient = jax.jit(jax.grad(lambda X, y: full_fit(X, y)[0][:, 1].sum(), (0, 1)))
+    long_X, long_y, ids = X.reshape(-1, X.shape[-1]), y.ravel(), jnp.repeat(jnp.arange(len(y)), y.shape[1])
+    some = len(y) // 4  # the windows' results are three times the size of their data
     return {
+        "Groups": lambda: jaxols.fit_groups(long_X, long_y, ids, num_groups=len(y)),
+        "Windows of 60, on a quarter of the series": functools.partial(jaxols.fit_rolling, X[:some], y[:some], 60),
         "Inside jit": functools.partial(jax.jit(full_fit), X, y),
         "HC1": functools.partial(full_fit, X, y, cov="HC1"),
         "The gradient of a slope by X and y": functools.partial(gradient, X, y),

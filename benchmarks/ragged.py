@@ -18,10 +18,9 @@ import polars as pl
 import polars_ds
 import polars_ols  # noqa: F401  (adds least_squares to expressions)
 import xarray as xr
-from markdown_tables import header, ms, row
+from markdown_tables import compare, comparisons
 
 import jaxols
-from jaxols.timing import race, seconds
 
 GROUPS, ROWS = 20_000, 252
 rng = np.random.default_rng(0)
@@ -39,19 +38,6 @@ def as_frame(X, y, **more):
 
 def full(fit):
     return fit.coef, fit.stderr, fit.r2, fit.status
-
-
-def compare(case, ours, peers):
-    """A peer that takes seconds is run once."""
-    first = seconds(ours)
-    times = {name: seconds(peer) for name, peer in peers.items()}
-    times |= race({"jaxols": ours} | {name: peer for name, peer in peers.items() if times[name] < 2}, budget=2)
-    best = min(peers, key=times.get)
-    row(case, ms(times["jaxols"]), f"{first:.1f}", best, ms(times[best]), f"{times[best] / times['jaxols']:.1f}")
-
-
-def section(title):
-    header(title, "case", "jaxols (ms)", "first call (s)", "fastest peer", "peer's (ms)", "speed-up")
 
 
 def group_peers(frame, names):
@@ -74,7 +60,7 @@ def window_peers(frame, names, window):
 
 
 def groups():
-    section("`fit_groups`, 4 columns")
+    comparisons("`fit_groups`, 4 columns")
     in_order = np.repeat(np.arange(GROUPS), ROWS)
     sizes = np.maximum(10**6 / np.arange(1, 200_001) ** 1.1, 2).astype(int)
     for case, ids in {
@@ -88,7 +74,7 @@ def groups():
 
 
 def windows():
-    section("`fit_rolling`")
+    comparisons("`fit_rolling`")
     X, y = problem(GROUPS * ROWS, 4)
     batch = X.reshape(GROUPS, ROWS, 4), y.reshape(GROUPS, ROWS)
     peers = window_peers(*as_frame(X, y, g=np.repeat(np.arange(GROUPS), ROWS)), 60)
@@ -111,7 +97,7 @@ def windows():
 
 
 def tables():
-    section("`ols` on a polars table, 20000 groups × 252 × 4, with text keys")
+    comparisons("`ols` on a polars table, 20000 groups × 252 × 4, with text keys")
     labels, X, y = pl.Series([f"asset {i}" for i in range(GROUPS)]), *problem(GROUPS * ROWS, 4)
     for order, ids in {
         "sorted": np.repeat(np.arange(GROUPS), ROWS),
@@ -126,7 +112,7 @@ def tables():
 
 
 def grids():
-    section("Trends with standard errors, 480 steps × 50000 cells")
+    comparisons("Trends with standard errors, 480 steps × 50000 cells")
     values, months = rng.normal(size=(480, 200, 250)), pd.date_range("1980", periods=480, freq="MS")
     for case, data in {"complete": values, "5% NaN": np.where(rng.random(values.shape) < 0.05, np.nan, values)}.items():
         ds = xr.Dataset({"temp": (("time", "lat", "lon"), data)}, {"time": months})
@@ -135,7 +121,7 @@ def grids():
 
 
 def commands():
-    section("Whole processes")
+    comparisons("Whole processes")
 
     def python(*arguments):
         return functools.partial(subprocess.run, [sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)

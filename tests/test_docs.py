@@ -47,6 +47,6 @@ def test_gradient_descent_finds_the_best_penalty_and_gradients_find_the_planted_
     assert abs(changes - statsmodels_fit(x, y).tvalues[1]).argmax() == 17
 
 
-@pytest.mark.parametrize("page", ["docs/fitting.md", "docs/inference.md"])
+@pytest.mark.parametrize("page", ["docs/fitting.md", "docs/inference.md", "docs/windows.md", "docs/tables.md"])
 def test_guides(page):
     assert (run(page)["fit"].status == 0).all()
