@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxols.arrays import inputs, staging
+from jaxols.core.cholesky import calls_lapack
 from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution, Status, has_estimates
 from jaxols.inference import classical, hypotheses, prediction
@@ -148,7 +149,7 @@ class Fit:
         NaN where a row has one, or where collinear data cannot determine the value.
         """
         X = self._new_rows(X)
-        return self._on_rows(prediction.predict, X=(X, 2))
+        return self._on_rows(prediction.predict, 1, X=(X, 2))
 
     def predict_interval(
         self, X: Any, level: float = 0.95, *, kind: str = "prediction", weights: Any = 1.0
@@ -167,7 +168,7 @@ class Fit:
     def residuals(self, X: Any, y: Any) -> Float[Array, "*batch n"]:
         """y less the fitted values, unweighted."""
         rows = self._own_rows(X, y, None)
-        return self._on_rows(prediction.residuals, X=(rows.X, 2), y=(rows.y, 1))
+        return self._on_rows(prediction.residuals, 1, X=(rows.X, 2), y=(rows.y, 1))
 
     def t_test(self, contrast: Any, value: Any = 0.0) -> hypotheses.TTest:
         """Test that contrast @ coef equals value. contrast is (..., k), and broadcasts against the batch."""
@@ -296,14 +297,13 @@ class Fit:
             raise ValueError(f"{name} has the shape {contrasts.shape}. Pass it as {form.format(k=k)}{order}.")
         return self._in_own_type(contrasts[None] if contrasts.ndim < ndim else contrasts)
 
-    def _on_rows(self, function: Callable, **arrays: tuple[Array, int]) -> Array:
+    def _on_rows(self, function: Callable, spread: int = 4, **arrays: tuple[Array, int]) -> Array:
         """Evaluate function((solution, *arrays)), with the fit's batch and the arrays' broadcast together."""
         status, *aligned = inputs.aligned({"the fit": (self._solution.status, 0), **arrays})
         with self._scope(self._solution):
             solution = jax.tree.map(lambda a: a.reshape(status.shape + a.shape[len(self.shape) :]), self._filled())
-        return staging.evaluate(
-            function, (solution, *aligned), status.ndim, inputs.working_type(solution.coef, *aligned), spread=4
-        )
+        dtype, k = inputs.working_type(solution.coef, *aligned), solution.coef.shape[-1]
+        return staging.evaluate(function, (solution, *aligned), status.ndim, dtype, spread, calls_lapack(k))
 
 
 @functools.partial(jax.jit, static_argnums=0)

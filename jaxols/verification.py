@@ -75,7 +75,9 @@ def verify(
     if rows.y.shape[-1] == 0:
         raise ValueError("X and y have no rows, so there is nothing to verify.")
     coef, problem, dtype = _checked(coef, rows, intercept, ridge)
-    return staging.evaluate(functools.partial(_verify, dtype=dtype), (coef, problem), coef.ndim - 1, dtype, spread=4)
+    return staging.evaluate(
+        functools.partial(_verify, dtype=dtype), (coef, problem), coef.ndim - 1, dtype, spread=4, calls_lapack=True
+    )
 
 
 def _checked(coef: Any, rows: Rows, intercept: bool, ridge: Any) -> tuple[Any, Problem, np.dtype]:

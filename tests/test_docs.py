@@ -24,16 +24,13 @@ def run(page):
     return namespace
 
 
-def test_the_readme_fits_real_data_as_statsmodels_does():
+def test_the_readme_fits_real_data_as_statsmodels_does(tmp_path, monkeypatch):
     pytest.importorskip("linearmodels")
+    monkeypatch.chdir(tmp_path)
     names = run("README.md")
-    assert names["check"].ok.all()
-    for i, portfolio in enumerate(names["returns"]):
-        reference = statsmodels_fit(names["factors"].to_numpy(), names["returns"][portfolio].to_numpy())
-        fit = names["fit"][i]
-        np.testing.assert_allclose(
-            [fit.coef, fit.stderr, fit.pvalue], [reference.params, reference.bse, reference.pvalues]
-        )
+    rows = names["data"][-60:]
+    reference, found = statsmodels_fit(rows.MktRF.values, (rows.ret - rows.RF).values), names["betas"].tidy()[-2:]
+    np.testing.assert_allclose([found.estimate, found.std_error], [reference.params, reference.bse])
 
 
 def test_gradient_descent_finds_the_best_penalty_and_gradients_find_the_planted_row():

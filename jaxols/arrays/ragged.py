@@ -15,7 +15,6 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxols.arrays import inputs, staging
-from jaxols.core.cholesky import LIBRARY_FROM
 from jaxols.core.rows import Rows
 
 _LENGTHS = np.unique([factor << shift for shift in range(1, 30) for factor in (2, 3)])
@@ -156,7 +155,7 @@ def over_ranges(
     of_rows: Any = None,
     of_ranges: Any = None,
     by_row: bool = False,
-    is_solver: bool = False,
+    calls_lapack: bool = False,
 ) -> Any:
     """Apply function(rows, of_rows, of_ranges) to padded batches of ranges, and gather its results.
 
@@ -169,7 +168,7 @@ def over_ranges(
         rows, of_rows = jax.tree.map(lambda a: np.zeros((1, *a.shape[1:]), a.dtype), (rows, of_rows))
     arrays, structure = jax.tree.flatten(jax.tree.map(readable, (rows, of_rows)))
     stager, outputs = staging.Stager(), staging.Outputs(n if by_row else len(layout.start))
-    running = staging.turns(p if is_solver else None)
+    running = staging.turns(calls_lapack)
 
     def work(chunk: tuple[np.ndarray, int, int]) -> None:
         chosen, size, length = chunk
@@ -192,7 +191,7 @@ def over_ranges(
             outputs.put(chosen, results, lambda a: a[: len(chosen)])
 
     for length, members in _classes(layout.length, p):
-        each = (p + 2) * (length + p + 2) if p >= LIBRARY_FROM else (p + 1) * length + (p + 2) ** 2
+        each = (p + 1) * length + (p + 2) ** 2
         size = staging.chunk_size(2**30, each // 2)
         if len(members) <= size // 4:
             size = max(1 << (len(members) - 1).bit_length(), size * _SMALL_CHUNK // staging.chunk_elements() // 2, 1)

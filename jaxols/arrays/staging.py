@@ -16,7 +16,6 @@ import jax
 import numpy as np
 
 from jaxols.arrays.inputs import Scope, is_traced, on_host, to_device, working_type
-from jaxols.core.cholesky import LIBRARY_FROM
 
 _BOUNDARY = 64
 _MAX_THREADS = 8
@@ -129,12 +128,9 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def turns(columns: int | None) -> Any:
-    """A context for running a chunk of a solver of so many columns, or of anything at all.
-
-    Chunks that may call LAPACK take turns: two batched calls at once can deadlock XLA's threads (seen on JAX 0.10.2).
-    """
-    return threading.Lock() if columns is None or columns + 1 >= LIBRARY_FROM else contextlib.nullcontext()
+def turns(calls_lapack: bool) -> Any:
+    """A context to run each chunk in. Two batched LAPACK calls at once can deadlock XLA (seen on JAX 0.10.2)."""
+    return threading.Lock() if calls_lapack else contextlib.nullcontext()
 
 
 def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> list:
@@ -181,18 +177,18 @@ def over_chunks(
     dtype: np.dtype,
     chosen: np.ndarray | None = None,
     copy: bool = True,
-    columns: int | None = None,
+    calls_lapack: bool = False,
 ) -> Any:
     """Apply function to chunks of a pytree of host arrays, and gather its results along one flat batch axis.
 
     Each array's leading axes broadcast to batch. function sees one batch axis, of length size, or 1 if shared.
     chosen limits the work to the fits at those flat positions. Without copy, all arrays must be C-contiguous with
-    one batch axis, and function gets them InPlace. columns is as for turns.
+    one batch axis, and function gets them InPlace.
     """
     leaves, structure = jax.tree.flatten(operands)
     count = math.prod(batch) if chosen is None else len(chosen)
     stager, outputs = Stager(), Outputs(count)
-    running = turns(columns)
+    running = turns(calls_lapack)
     shared = {
         i: stager.stage(-1 - i, take(a, batch, slice(0, 1)), 1)
         for i, a in enumerate(leaves)
@@ -217,7 +213,14 @@ def over_chunks(
     return outputs.result()
 
 
-def evaluate(function: Callable[[Any], Any], operands: Any, ndim: int, dtype: np.dtype, spread: int = 1) -> Any:
+def evaluate(
+    function: Callable[[Any], Any],
+    operands: Any,
+    ndim: int,
+    dtype: np.dtype,
+    spread: int = 1,
+    calls_lapack: bool = False,
+) -> Any:
     """Apply a jitted function that broadcasts over ndim leading axes: NumPy in, NumPy out; JAX in, JAX out.
 
     spread is about how many times its operands' size the function needs in memory.
@@ -230,5 +233,7 @@ def evaluate(function: Callable[[Any], Any], operands: Any, ndim: int, dtype: np
             result = function(to_device(operands))
             return jax.tree.map(np.asarray, result) if host else result
     size = chunk_size(fits, spread * sum(math.prod(a.shape[ndim:]) for a in leaves))
-    results = over_chunks(function, jax.tree.map(np.asanyarray, operands), batch, size, dtype)
+    results = over_chunks(
+        function, jax.tree.map(np.asanyarray, operands), batch, size, dtype, calls_lapack=calls_lapack
+    )
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:])[()], results)

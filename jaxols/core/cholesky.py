@@ -27,6 +27,11 @@ class Factor(NamedTuple):
     kept: Small  # (k, fits)
 
 
+def calls_lapack(p: int) -> bool:
+    """Whether a first look at so many columns may."""
+    return p + 1 >= LIBRARY_FROM
+
+
 def tolerance(combination: Small, slack: Small) -> Small:
     """The rank rule: a combination of columns is zero if its sum of squares is at most this.
 

@@ -16,7 +16,7 @@ from jaxols.core.solver import promise
 
 def _used(rows: Rows, dtype: np.dtype) -> tuple[Array, Array]:
     """Which rows are complete, and their weights."""
-    complete = (rows.X == rows.X).all(-1) & (rows.y == rows.y)
+    complete = small.every(jnp.moveaxis(rows.X == rows.X, -1, 0)) & (rows.y == rows.y)
     if rows.weights is None:
         return complete, complete.astype(dtype)
     finite = jnp.isfinite(rows.X).all(-1) & jnp.isfinite(rows.y)
@@ -28,7 +28,7 @@ def loss_at(coef: Float[Array, "*batch k"], problem: Problem) -> Float[Array, "*
     (rows, ridge), dtype = problem, coef.dtype
     (complete, weight), p = _used(rows, dtype), rows.X.shape[-1]
     slopes, X = coef[..., coef.shape[-1] - p :], jnp.where(complete[..., None], rows.X.astype(dtype), 0)
-    fitted = (X * slopes[..., None, :]).sum(-1) + (coef[..., :1] if coef.shape[-1] > p else 0)
+    fitted = small.total(jnp.moveaxis(X * slopes[..., None, :], -1, 0)) + (coef[..., :1] if coef.shape[-1] > p else 0)
     rss = (weight * jnp.where(complete, rows.y.astype(dtype) - fitted, 0) ** 2).sum(-1)
     return rss if ridge is None else rss + ridge.astype(dtype) * (slopes**2).sum(-1)
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxols.arrays import inputs, ragged, staging
 from jaxols.arrays.ragged import Layout
 from jaxols.core import driver
+from jaxols.core.cholesky import calls_lapack
 from jaxols.core.rows import Plan, Problem, Rows
 from jaxols.core.solution import Solution
 from jaxols.estimators import single
@@ -92,7 +93,13 @@ def solve(
         return solution if own_kind is None else sandwich.robust(solution, own, own_kind.on(own_kind.ids))
 
     return ragged.over_ranges(
-        batch, rows, layout, dtype, of_rows=kind, of_ranges=inputs.cast(ridge, dtype), is_solver=True
+        batch,
+        rows,
+        layout,
+        dtype,
+        of_rows=kind,
+        of_ranges=inputs.cast(ridge, dtype),
+        calls_lapack=calls_lapack(rows.X.shape[1]),
     )
 
 

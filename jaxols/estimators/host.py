@@ -14,6 +14,7 @@ from jax import Array
 from jaxols.arrays import staging
 from jaxols.arrays.inputs import Scope
 from jaxols.core import driver, guard, looks
+from jaxols.core.cholesky import calls_lapack
 from jaxols.core.chunks import Chunk, Embedded
 from jaxols.core.panels import NARROW
 from jaxols.core.rows import Pass, Plan, Problem, Rows, merge
@@ -52,14 +53,14 @@ def _first_look(problem: Problem, plan: Plan) -> Solution:
     if is_whole and is_narrow and not is_masked and fits > 4 * size:
         flat = jax.tree.map(lambda a: a.reshape(fits, *a.shape[len(batch) :]), rows)
         look = functools.partial(_first_look_in_place, shape=(2 * size, n, p), plan=plan, guarded=guarded)
-        return staging.over_chunks(look, flat, (fits,), 2 * size, plan.dtype, copy=False, columns=p)
+        return staging.over_chunks(look, flat, (fits,), 2 * size, plan.dtype, copy=False)
     return staging.over_chunks(
         lambda chunk: driver.compiled_first_look(chunk, plan, guarded)[0],
         problem,
         batch,
         size,
         plan.dtype,
-        columns=p,
+        calls_lapack=calls_lapack(p),
     )
 
 
@@ -78,7 +79,15 @@ def _look_again(solution: Solution, problem: Problem, plan: Plan) -> None:
     for need in looks.FURTHER:
         if len(chosen := np.flatnonzero(looks.wants(need, solution))):
             look = functools.partial(_further_look, plan=plan, need=need)
-            changed = staging.over_chunks(look, (problem, _in_shape(solution, batch)), batch, size, plan.dtype, chosen)
+            changed = staging.over_chunks(
+                look,
+                (problem, _in_shape(solution, batch)),
+                batch,
+                size,
+                plan.dtype,
+                chosen,
+                calls_lapack=calls_lapack(p),
+            )
             for name, field in changed.items():
                 getattr(solution, name)[chosen] = field
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxols.arrays import ragged, staging
+from jaxols.core.cholesky import calls_lapack
 from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution
 from jaxols.estimators.extent import Extent
@@ -68,7 +69,7 @@ def solve(each_row: EachRow, edges: np.ndarray, order: np.ndarray | None, extent
     """Series i is made of the rows order[edges[i]:edges[i + 1]]. start, clock and ridge are in that order already."""
     (rows, start, clock, ridge, kind), total, dtype = each_row, int(edges[-1]), shape.plan.dtype
     size, back = _tile(total, rows.X.shape[1], shape.most)
-    stager, outputs, turn = staging.Stager(), staging.Outputs(total), staging.turns(rows.X.shape[1])
+    stager, outputs, turn = staging.Stager(), staging.Outputs(total), staging.turns(calls_lapack(rows.X.shape[1]))
 
     def work(first: int) -> None:
         """The tile's first window only makes the forecast for the second, which is that of the row first."""

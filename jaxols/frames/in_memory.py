@@ -101,7 +101,13 @@ class TableResults(Results):
         now = None if clock is None else clock if layout.order is None else clock[layout.order]
         checks = [
             ragged.over_ranges(
-                check, rows.data.rows(rows.X, name), layout, FLOAT64, of_rows=clock, of_ranges=(self._fits[:, i], now)
+                check,
+                rows.data.rows(rows.X, name),
+                layout,
+                FLOAT64,
+                of_rows=clock,
+                of_ranges=(self._fits[:, i], now),
+                calls_lapack=True,
             )
             for i, name in enumerate(self.responses)
         ]

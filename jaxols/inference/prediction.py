@@ -89,20 +89,24 @@ def residuals(operands: tuple[Solution, Array, Array]) -> Array:
 
 def shifted_rows(solution: Solution, X: Array) -> tuple[Float[Array, "*batch m k"], Bool[Array, "*batch m"]]:
     """The rows in the solution's basis, and whether the fit determines a value at each."""
-    known = jnp.isfinite(X)
-    Z = jnp.where(known, minus(X, solution.origin[..., None, :-1].astype(_widest(solution, X))), 0)
-    if solution.coef.shape[-1] > X.shape[-1]:
-        Z = jnp.pad(Z, [(0, 0)] * (Z.ndim - 1) + [(1, 0)], constant_values=1)
+    Z = _shifted_rows(solution, X)
     good = has_estimates(solution.status)
     # The test costs k times the prediction, so it runs only if some fit has collinear columns.
-    operands = jax.lax.stop_gradient((solution, Z))
+    operands = jax.lax.stop_gradient((solution, X))
     in_span = jax.lax.cond(
-        (solution.kept.all(-1) | ~good).all(), lambda _, Z: jnp.ones(Z.shape[:-1], bool), _in_span, *operands
+        (solution.kept.all(-1) | ~good).all(), lambda *_: jnp.ones(Z.shape[:-1], bool), _in_span, *operands
     )
-    return Z, known.all(-1) & good[..., None] & in_span
+    return Z, small.every(jnp.moveaxis(jnp.isfinite(X), -1, 0)) & good[..., None] & in_span
 
 
-def _in_span(solution: Solution, Z: Array) -> Array:
+def _shifted_rows(solution: Solution, X: Array) -> Array:
+    Z = jnp.where(jnp.isfinite(X), minus(X, solution.origin[..., None, :-1].astype(_widest(solution, X))), 0)
+    has_ones = solution.coef.shape[-1] > X.shape[-1]
+    return jnp.pad(Z, [(0, 0)] * (Z.ndim - 1) + [(1, 0)], constant_values=1) if has_ones else Z
+
+
+def _in_span(solution: Solution, X: Array) -> Array:
+    Z = _shifted_rows(solution, X)
     return is_determined(solution, Z, _one_row(solution.nobs, solution.exponent[..., 0], Z.dtype)[..., None])
 
 
@@ -122,7 +126,7 @@ def _within_span(coordinates: Small, kept: Small, allowance: Array | float) -> A
 
 
 def above_origin(solution: Solution, Z: Array) -> Array:
-    return (Z * solution.shifted_coef[..., None, :]).sum(-1)
+    return small.total(Z * solution.shifted_coef[..., None, :], Z.ndim - 1)
 
 
 def _widest(solution: Solution, x: Array) -> jnp.dtype:

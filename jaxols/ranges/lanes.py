@@ -35,7 +35,7 @@ def first_look(job: Job, window: int | None, series_start: Int[Array, " count"])
     first_row = skipped + length * positions(lanes)
     reach = 0 if window is None else first_row + length - window
     ranges = Ranges(jnp.maximum(pick(series_start, first_row - skipped), reach), first_row)
-    summer = Summer.of(tally.plain, plan, job.most if window is None else max(window - length, 1), p)
+    summer = Summer.of(tally.plain, plan, job.most if window is None else max(window - length, 1), p, 2 * length)
     cores = summer.cores(series, ranges)
 
     def chunk(first_lane: Array) -> Solution:

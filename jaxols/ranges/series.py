@@ -160,7 +160,11 @@ def positions(count: int) -> Int[Array, " count"]:
 
 def pick(a: Array, index: Array) -> Array:
     """The entries at these positions of the last axis. A position out of range gets the nearest."""
-    return jnp.take(a, index, -1, mode="clip")
+    if a.ndim < 3 or a.size >= 2**32:
+        return jnp.take(a, index, -1, mode="clip")
+    # From a flat array, or XLA would lay the matrices out with the batch first, which does not vectorise.
+    starts = np.arange(0, a.size, a.shape[-1], dtype=np.uint32).reshape(*a.shape[:-1], 1)
+    return jnp.take(a.ravel(), starts + jnp.clip(index, 0, a.shape[-1] - 1).astype(np.uint32), mode="clip")
 
 
 def mapped(function: Callable[[Array], Any], count: int, size: int) -> Any:
