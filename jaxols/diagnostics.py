@@ -42,6 +42,7 @@ def diagnose(fit: Fit, X: Any, y: Any, *, weights: Any = None) -> Diagnostics:
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"fit must be a jaxols.Fit, not {type(fit).__name__}.")
+    fit._require_full("diagnose")
     return Diagnostics(fit, fit._own_rows(X, y, weights))
 
 

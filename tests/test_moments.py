@@ -36,6 +36,7 @@ def test_bad_data_get_their_status_and_a_decay_of_zero_forgets_them():
     moments = Moments.of(X[:, :5], y[:5]) + Moments.of(X[:, 5:], y[5:])
     assert_array_equal(moments.fit().status, [Status.OK, Status.RANK_DEFICIENT, Status.NON_FINITE, Status.TOO_FEW_ROWS])
     fresh = (moments.decay(0) + Moments.of(X[0], y)).fit()
+    assert Moments.of(X[:0], y).fit().coef.shape == (0, 3)
     assert_allclose(fresh.stderr, [statsmodels_fit(X[0], y).bse] * 4)
 
 

@@ -6,7 +6,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxols
 from jaxols import HAC, Status, fit_rolling
-from tests.reference import assert_derivative, assert_same_fit, base, errors, faded_fit, messy_rows, statsmodels_fit
+from tests.reference import (
+    assert_derivative,
+    assert_same_fit,
+    base,
+    errors,
+    faded_fit,
+    hard_batch,
+    messy_rows,
+    statsmodels_fit,
+)
 
 NAN = np.nan
 
@@ -107,6 +116,17 @@ def test_the_last_of_a_million_drifting_windows_is_as_accurate_as_the_first(rng)
     assert_allclose(fit.forecast[5:], fit.coef[4:-1, 0] + fit.coef[4:-1, 1] * x[5:], rtol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.slow)])
+def test_ok_is_a_promise(rng, dtype):
+    X, y = hard_batch(rng, 100, 20, 1 if dtype == np.float64 else 3, dtype)
+    fit = fit_rolling(X, y, 5 if dtype == np.float64 else 12)
+    assert (fit.status[:, -1] == Status.OK).mean() > 0.4
+    for i, t in np.argwhere(fit.status == Status.OK)[::7]:
+        rows = slice(t + 1 - fit.nobs[i, t], t + 1)
+        found = errors(fit.coef[i, t], fit.stderr[i, t], X[i, rows], y[i, rows])
+        assert (np.array(found) <= ((1e-9, 1e-6) if dtype == np.float64 else 1e-3)).all(), (i, t, found)
+
+
 def test_exponential_windows_follow_the_formula_and_cover(rng):
     x = rng.normal(size=(4000, 150))
     y = 1 + 2 * x + rng.normal(size=x.shape)
@@ -155,6 +175,8 @@ def test_a_slim_result_holds_no_matrices_and_says_so():
     assert "4 TOO_FEW_ROWS" in repr(fit.summary())
     with pytest.raises(ValueError, match="full=True"):
         _ = fit.cov
+    with pytest.raises(ValueError, match="full=True"):
+        jaxols.diagnose(fit[-1], x[-5:], y[-5:])
 
 
 @pytest.mark.usefixtures("x64")

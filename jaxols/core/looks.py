@@ -135,9 +135,9 @@ def _in_range(sums: Sums) -> Array:
     return (x_fine & y_fine & weight_fine & ~vanished) | ((sums.nobs == 0) & (weight == 0))
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "n", "can_polish"))
+@functools.partial(jax.jit, static_argnames=("plan", "n"))
 def judge_exact(
-    sums: Sums, survey: exact.Survey, ridge: Array | None, plan: Plan, n: int, min_obs: Any = 1, can_polish: bool = True
+    sums: Sums, survey: exact.Survey, ridge: Array | None, plan: Plan, n: int, min_obs: Any = 1, can_polish: Any = True
 ) -> Solution:
     """Solve double-word moments. The batch is first."""
     noise = exact.noise(plan.dtype, n)
@@ -149,15 +149,14 @@ def judge_exact(
     solution, loss = solver.solve(sums, penalty, plan, noise, min_obs)
     solution = _in_own_units(solution, survey.unit, plan)
     trusted = ((loss.coef <= coef_limit / 2) & (loss.inverse <= stderr_limit / 2)) | (solution.rank == 0)
-    if not (can_polish := can_polish and ridge is None):  # which would find residuals that large terms hide
-        trusted &= (loss.rss <= stderr_limit) | (loss.cancellation < 100)
+    # Only a polish finds residuals that large terms hide.
+    can_polish = jnp.asarray(can_polish & (ridge is None))
+    trusted &= can_polish | (loss.rss <= stderr_limit) | (loss.cancellation < (100 if ridge is not None else 5))
     trusted &= sums.nobs < jnp.iinfo(sums.nobs.dtype).max  # where a count stops
     status = jnp.where(trusted | (solution.status == Status.TOO_FEW_ROWS), solution.status, Status.ILL_CONDITIONED)
     status = jnp.where(survey.finite & ~small.some(jnp.isinf(solution.coef)), status, Status.NON_FINITE)
     status = jnp.where(survey.negative_weight, Status.INVALID_WEIGHTS, status)
-    need = jnp.where(
-        (loss.rss <= stderr_limit / 100) | ~trusted | (not can_polish), Need.NOTHING, Need.POLISH_RESIDUALS
-    )
+    need = jnp.where((loss.rss <= stderr_limit / 100) | ~trusted | ~can_polish, Need.NOTHING, Need.POLISH_RESIDUALS)
     if ridge is not None:
         status = jnp.where(ridge < 0, Status.INVALID_WEIGHTS, jnp.where(ridge < np.inf, status, Status.NON_FINITE))
     return batch_first(solver.finish(solution, status, need))

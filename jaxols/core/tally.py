@@ -72,6 +72,13 @@ class Loose(NamedTuple):
         weights = None if weights is None else jnp.where(weights < 0, jnp.zeros_like(weights), weights)
         return self._replace(X=X, y=y, weights=weights)  # type: ignore[arg-type]
 
+    def source(self, dtype: np.dtype) -> Chunk:
+        """The rows as a batch of `fit`, with the fading in the weights."""
+        if self.weights is None and self.fade is None and jnp.issubdtype(self.y.dtype, jnp.floating):
+            return Chunk.whole(Rows(self.X.T, jnp.where(self.inside, self.y, np.nan).T))
+        weight = self.weight(self.known(), dtype)
+        return Chunk.whole(Rows(self.X.T, self.y.T, (weight if self.fade is None else weight * self.fade).T))
+
     def weight(self, known: Array, dtype: np.dtype) -> Array:
         return known.astype(dtype) if self.weights is None else jnp.where(known, self.weights.astype(dtype), 0)
 
@@ -101,15 +108,9 @@ def plain(rows: Loose, plan: Plan) -> Tally:
 def double_word(rows: Loose, plan: Plan) -> Tally:
     """In double-word precision."""
     weight = rows.weight(rows.known(), plan.dtype)
-
-    def source(fade: Any) -> Chunk:
-        if rows.weights is None and rows.fade is None and jnp.issubdtype(rows.y.dtype, jnp.floating):
-            return Chunk.whole(Rows(rows.X.T, jnp.where(rows.inside, rows.y, np.nan).T))
-        return Chunk.whole(Rows(rows.X.T, rows.y.T, (weight * fade).T))
-
-    fades = [1] if rows.fade is None else [rows.fade, rows.fade**2]
-    survey = exact.survey(source(fades[0]), plan)
-    grams = [exact.sums(source(fade), plan, survey)[0] for fade in fades]
+    sources = [rows] if rows.fade is None else [rows, rows._replace(fade=rows.fade**2)]
+    survey = exact.survey(rows.source(plan.dtype), plan)
+    grams = [exact.sums(own.source(plan.dtype), plan, survey)[0] for own in sources]
     return _with_counts(grams, survey.origin, rows, weight)._replace(scale=Scale(*survey[1:]))
 
 
@@ -183,12 +184,12 @@ def in_floats(tally: Tally) -> Tally:
     )
 
 
-def solve(tally: Tally, ridge: Array | None, plan: Plan, min_obs: Any = 1) -> Solution:
+def solve(tally: Tally, ridge: Array | None, plan: Plan, min_obs: Any = 1, can_polish: Any = False) -> Solution:
     """The solution of a double-word tally, with the batch first."""
     assert tally.scale is not None
     origin, survey = _scaled(tally, tally.origin), exact.Survey(tally.origin, *tally.scale)
     sums = Sums.of(tally.gram, origin[:-1], origin[-1], *tally[2:5])
-    return looks.judge_exact(sums, survey, ridge, plan, plan.block_rows, min_obs, can_polish=False)
+    return looks.judge_exact(sums, survey, ridge, plan, plan.block_rows, min_obs, can_polish)
 
 
 def in_solver_form(tally: Tally, ridge: Array | None, plan: Plan) -> Tally:

@@ -164,14 +164,16 @@ def _on_flat_batch(function: Callable[..., Any]) -> Callable[..., Any]:
         ndim = operands[0].nobs.ndim
         batch = np.broadcast_shapes(*(a.shape[:ndim] for a in jax.tree.leaves(operands)))
 
+        fits = math.prod(batch)
+
         def flat(a: Array) -> Array:
-            whole_batch = jnp.broadcast_to(a, batch + a.shape[ndim:]).reshape(math.prod(batch), *a.shape[ndim:])
-            return jnp.moveaxis(whole_batch, 0, -1)
+            each = jnp.broadcast_to(a, batch + a.shape[ndim:]).reshape(fits, *a.shape[ndim:])
+            return jnp.moveaxis(each if fits else jnp.zeros((1, *a.shape[ndim:]), a.dtype), 0, -1)
 
         # Folding constants or the caller's arithmetic in would undo Pairs.
         result = function(*jax.tree.map(flat, lax.optimization_barrier(operands)), **options)
         result = result if isinstance(result, Solution) else jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), result)
-        return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), result)
+        return jax.tree.map(lambda a: a[:fits].reshape(batch + a.shape[1:]), result)
 
     return jax.jit(on_any_batch, static_argnames="plan")
 

@@ -1,5 +1,6 @@
 """The looks at ranges: a plain tally of each, and a double-word one of those that need it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxols.core import driver, surrogate, tally
+from jaxols.core import driver, polish, surrogate, tally
 from jaxols.core.rows import Plan
 from jaxols.core.solution import Need, Solution, batch_first, batch_last, fields
 from jaxols.ranges.series import Cores, Ranges, Series, Summer, pick, positions
+
+_POLISHED_ROWS = 256  # at most, so that a series that fits exactly takes no longer with long windows
 
 
 class Job(NamedTuple):
@@ -58,10 +61,25 @@ def second_look(job: Job, solution: Solution) -> Solution:
 
     def look(chosen: Array, _: Solution) -> dict[str, Array]:
         sums = summer.tallies(job.series, job.ranges, cores, chosen)
-        exact = batch_last(tally.solve(sums, job.penalty(chosen), job.plan, job.min_obs))
+        own = Ranges(pick(start, chosen), pick(stop, chosen))
+        may_polish = job.series.halflife is None and job.ridge is None
+        is_short = may_polish & (own.stop - own.start <= _POLISHED_ROWS)
+        exact = batch_last(tally.solve(sums, job.penalty(chosen), job.plan, job.min_obs, is_short))
+        if may_polish:
+            exact = lax.cond(exact.need.any(), functools.partial(_polished, job, own), lambda same: same, exact)
         return fields(batch_first(job.report(exact, chosen)))
 
     return driver.revisit(solution, wanted, summer.chunk_size(job.fits, len(job.series.X)), look)
+
+
+def _polished(job: Job, ranges: Ranges, solution: Solution) -> Solution:
+    """With the residuals of nearly exact fits from their rows. The batch is last."""
+    index = ranges.start + positions(min(job.most, _POLISHED_ROWS))[:, None]
+    new = polish.polish(job.series.at(index, index < ranges.stop).source(job.plan.dtype), job.plan, solution)
+    wanted = solution.need != Need.NOTHING.value
+    return solution._replace(
+        **{name: jnp.where(wanted, getattr(new, name), getattr(solution, name)) for name in polish.CHANGES}
+    )
 
 
 def following(job: Job, solution: Solution) -> Solution:
