@@ -16,7 +16,10 @@ WRITE = """
 import sys, numpy as np, pyarrow as pa, pyarrow.csv, pyarrow.parquet
 rng, n, path = np.random.default_rng(0), int(sys.argv[1]), sys.argv[2]
 table = pa.table({name: rng.normal(size=n).round(5) for name in "aby"} | {"g": rng.integers(0, 1000, n)})
-pa.csv.write_csv(table, path) if path.endswith("csv") else pa.parquet.write_to_dataset(table, path, max_rows_per_file=2**20)
+if path.endswith("csv"):
+    pa.csv.write_csv(table, path)
+else:
+    pa.parquet.write_to_dataset(table, path, max_rows_per_file=2**20)
 """
 IN_MEMORY = """
 import sys, numpy as np, jaxols

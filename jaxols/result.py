@@ -44,11 +44,21 @@ class Fit:
     """Whether the first coefficient is an intercept that jaxols added."""
     _cov_name: str = field(metadata={"static": True})
     _is_ridge: bool = field(metadata={"static": True})
-    _is_line: bool = field(metadata={"static": True})
+    _is_line: bool = field(default=False, metadata={"static": True})
+    _columns: tuple | None = field(default=None, metadata={"static": True})  # if X was a data frame
 
     @classmethod
-    def of(cls, solution: Solution, intercept: bool, kind: Kind | None, ridge: Any = None, line: bool = False) -> Fit:
-        return cls(solution, intercept, "classical" if kind is None else kind.name, ridge is not None, line)
+    def of(
+        cls,
+        solution: Solution,
+        intercept: bool,
+        kind: Kind | None,
+        ridge: Any = None,
+        line: bool = False,
+        X: Any = None,
+    ) -> Fit:
+        columns = None if line else inputs.column_names(X)
+        return cls(solution, intercept, "classical" if kind is None else kind.name, ridge is not None, line, columns)
 
     coef = _stored("coef", "The coefficients, (..., k), with the intercept first. NaN where not determined.")
     stderr = _stored("stderr", "Their standard errors, (..., k).")
@@ -271,6 +281,10 @@ class Fit:
 
     def _new_rows(self, X: Any) -> Array:
         p = self._solution.coef.shape[-1] - self.intercept
+        if (given := inputs.column_names(X)) != self._columns and set(given or ()) == set(self._columns or [None]):
+            raise ValueError(
+                f"X has its columns in another order than in the fit. Pass X[{list(self._columns or ())}]."
+            )
         X = inputs.as_array("X", X, series_in_columns=self._is_line)
         has_column_axis = X.ndim > 1 and X.shape[-1] == 1 and X.shape[:-1] != self.shape
         if X.ndim < 2 or (self._is_line and not has_column_axis):

@@ -121,7 +121,7 @@ def _terms(fit: Fit, names: Sequence[Any] | None) -> list[str]:
     k = fit.coef.shape[-1]
     p = k - fit.intercept
     if names is None:
-        names = ["x"] if p == 1 else [f"x{j + 1}" for j in range(p)]
+        names = fit._columns or (["x"] if p == 1 else [f"x{j + 1}" for j in range(p)])
     names = [names] if isinstance(names, str) else list(names)
     if len(names) not in (p, k):
         raise ValueError(f"names has {len(names)} entries, but X has {p} columns.")
@@ -135,6 +135,8 @@ def printable(label: Any) -> str:
 
 def _notes(fit: Fit, status: np.ndarray) -> list[str]:
     notes = [f"{s.name}: {note}" for s, note in _STATUS_NOTES.items() if (status == s).any()]
+    if fit._solution.forecast is not None:
+        notes = [note.replace("than coefficients", "than coefficients, or than min_obs") for note in notes]
     coef, stderr, df, centred = map(np.asarray, (fit.coef, fit.stderr, fit.df_resid, fit._solution.centred))
     has_coef = (coef == coef).any(-1)
     if (has_coef & ~centred).any():

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxols import ols
+from jaxols import fit, ols
 from tests.reference import statsmodels_fit
 
 xr = pytest.importorskip("xarray")
@@ -40,6 +40,14 @@ def test_trends_where_cells_miss_different_steps(rng, calendar):
     assert_allclose(results.augment().resid.sel(lat=6, lon="c").dropna("time"), expected.resid)
     assert_allclose(results.predict(ds[["time"]]).fitted.sel(lat=6, lon="c"), expected.params @ [days**0, days])
     assert results.verify().ok.sum() == 11
+    summer = ols("temp ~ I(`time.month` == 7)", ds, dim="time").predict(ds[["time"]]).fitted[1, 2, 6]
+    assert_allclose(summer, ds.temp[6::12, 1, 2].mean())
+
+
+def test_arrays_with_other_coordinates_are_refused(rng):
+    rain = climate(rng).rain
+    with pytest.raises(ValueError, match="differ in the coordinate 'time'"):
+        fit(rain[0], rain[1, ::-1])
 
 
 def test_regressors_broadcast_by_name_and_learn_in_each_cell(rng):

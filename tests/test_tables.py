@@ -12,7 +12,7 @@ import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxols import HAC, Cluster, ols, plot
+from jaxols import HAC, Cluster, fit, ols, plot
 from tests.reference import base, faded_fit
 
 NAN = np.nan
@@ -82,6 +82,7 @@ def test_petersen_as_in_r(data):
         "y ~ 0 + C(block > 1):x",
         "y ~ C(firm, contr.sum)",
         "y ~ poly(x, 2)",
+        "y ~ (x + w)**2 - 1",
         "log(w) ~ x + I(x**2)",
         "y ~ x:w + scale(w)",
     ],
@@ -94,8 +95,8 @@ def test_terms_and_values_are_formulaics(panel, kind, formula):
 
 
 def test_a_null_under_center_and_an_unseen_level(small, kind):
-    fit = ols("y ~ center(x)", kind(small.assign(x=small.x.where(small.i != 2)))).fit
-    close([*fit.coef, *fit.stderr, fit.nobs], [0.95, 1.582402, 0.031018, 0.090165, 11])
+    found = ols("y ~ center(x)", kind(small.assign(x=small.x.where(small.i != 2)))).fit
+    close([*found.coef, *found.stderr, found.nobs], [0.95, 1.582402, 0.031018, 0.090165, 11])
     new = pd.DataFrame({"g": ["a", "b", "d", None], "x": 0.0})
     close(as_pandas(ols("y ~ g + x", kind(small)).predict(kind(new))).fitted, [0.966924, 0.965550, NAN, NAN])
     assert ols("y ~ I(x > 0)", kind(small.assign(x=small.x.where(small.i != 2)))).fit.nobs == 11
@@ -159,6 +160,27 @@ def test_dates_count_in_days(small, kind):
         close([results.fit.coef[1] / 24, as_pandas(results.augment()).fitted[0]], [29.370629, 0.999359])
     days = [datetime.date(1970, 1, 1 + i) for i in small.i]
     assert_allclose(ols("y ~ t", kind(small.assign(t=days))).fit.coef, ols("y ~ i", small).fit.coef)
+
+
+def test_transforms_see_dates_as_dates_and_flags_as_numbers(panel, kind):
+    panel = panel.assign(day=panel.day.dt.tz_localize("Asia/Tokyo"), a=panel.w > 1.5, b=panel.block > 1)
+    late, count = (panel.day > "2020-03-01") * 1, panel.a * 1 + panel.b
+    for term, column in {
+        "I(day.dt.month == 2)": panel.day.dt.month == 2,
+        "I((day > '2020-03-01') * day)": late * (panel.day - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1),
+        "I(a + b)": count,
+        "I(~a & (block & 1 == 1))": ~panel.a & (panel.block % 2 == 1),
+    }.items():
+        assert_allclose(ols(f"y ~ {term}", kind(panel)).fit.coef, np.polyfit(column * 1.0, panel.y, 1)[::-1])
+
+
+def test_sparse_columns_are_numbers_and_new_rows_must_keep_their_types(small, panel):
+    close(ols("y ~ x", small.astype({"x": "Sparse[float]"})).coef.x, 1.561755)
+    for new in (panel.assign(day=2024), panel.astype({"block": str})):
+        with pytest.raises(TypeError, match="here, but held"):
+            ols("y ~ day", panel, by="block").predict(new)
+    windows = ols("y ~ x", panel.set_index(["firm", "day"]), by="firm", time="day", window=10)
+    assert list(windows.coef.reset_index()) == ["index", "firm", "day", "Intercept", "x"]
 
 
 def test_several_responses_each_miss_their_own_rows(small):
@@ -229,6 +251,8 @@ def test_pictures_show_the_results(panel):
         ("y ~ log(gg)", {}, "Did you mean 'g'"),
         ("y ~ x", {"by": "G"}, "Did you mean 'g'"),
         ("y ~ x +", {}, "cannot be read"),
+        ("y - z ~ x", {}, "acts on terms"),
+        ("y ~ x + x^2", {}, "acts on terms"),
         ("x + z", {}, "must have the form"),
         ("g ~ x", {}, "response g is text"),
         ("y ~ wiggle(x)", {}, "context"),
@@ -244,6 +268,14 @@ def test_pictures_show_the_results(panel):
 def test_bad_calls(small, formula, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ols(formula, small.assign(stray=[*map(str, small.x[:11]), "oops"]), **options)
+
+
+def test_a_fit_of_a_data_frame_knows_its_columns(panel):
+    found = fit(panel[["x", "day"]], panel.y)
+    assert_allclose(found.coef, ols("y ~ x + day", panel).fit.coef)
+    assert [row[0] for row in found.summary().table[1:]] == ["Intercept", "x", "day"]
+    with pytest.raises(ValueError, match="another order"):
+        found.predict(panel[["day", "x"]])
 
 
 def test_a_design_too_large_is_refused():

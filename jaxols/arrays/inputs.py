@@ -39,6 +39,8 @@ def _on_host(name: str, value: Any) -> Any:
         return jnp.asarray(value)
     if _is_pandas(value):
         dtypes = list(value.dtypes) if value.ndim == 2 else [value.dtype]
+        if len(dtypes) > 1 and any(dtype.kind in "mM" for dtype in dtypes):
+            return np.column_stack([as_array(name, column) for _, column in value.items()])
         if all(dtype.kind in "fiub" for dtype in dtypes) and not all(dtype == dtypes[0] for dtype in dtypes[1:]):
             value = value.to_numpy(np.result_type(*map(_pandas_float, dtypes)), na_value=np.nan)
         elif dtypes and dtypes[0].kind in "fiub" and value.isna().any(axis=None):
@@ -69,8 +71,12 @@ def _pandas_float(dtype: Any) -> np.dtype:
     return _FLOAT32 if dtype.kind == "f" and dtype.itemsize < 8 else _FLOAT64
 
 
+def column_names(X: Any) -> tuple | None:
+    return tuple(X.columns) if hasattr(X, "columns") else None
+
+
 def check_labels(**values: Any) -> None:
-    """Rows are paired by position, so pandas objects must label them alike."""
+    """Rows are paired by position, so pandas and xarray objects must label them alike."""
     labelled = [(name, value) for name, value in values.items() if _is_pandas(value) and hasattr(value, "iloc")]
     for name, value in labelled[1:]:
         first_name, first = labelled[0]
@@ -79,6 +85,12 @@ def check_labels(**values: Any) -> None:
                 f"The indexes of {first_name} and {name} differ. Align them, as in {name}.loc[{first_name}.index], "
                 "or pass .to_numpy() to pair the rows by position."
             )
+    coordinates: dict[Any, tuple[str, Any]] = {}
+    for name, value in values.items():
+        for dim, index in getattr(value, "indexes", {}).items():  # of xarray
+            first_name, first = coordinates.setdefault(dim, (name, index))
+            if not index.equals(first):
+                raise ValueError(f"{first_name} and {name} differ in the coordinate {dim!r}. Use xarray.align first.")
     frames = [(name, value.columns) for name, value in labelled if value.ndim == 2 and name != "X"]
     for name, columns in frames[1:]:
         if set(columns) == set(frames[0][1]) and not columns.equals(frames[0][1]):

@@ -52,7 +52,7 @@ def _fit(X: Any, y: Any, intercept: bool, weights: Any, cov: Covariance, ridge: 
     kind = covariance.resolve(cov, problem.batch_shape, problem.rows.y.shape[-1], X=X, y=y)
     solution = solve(problem, intercept)
     solution = solution if kind is None else sandwich.robust(solution, problem.rows, kind)
-    return Fit.of(solution, intercept, kind, problem.ridge, line)
+    return Fit.of(solution, intercept, kind, problem.ridge, line, X)
 
 
 def solve(problem: Problem, intercept: bool) -> Solution:

@@ -74,7 +74,7 @@ def fit_groups(
             plan = Plan.of(intercept, dtype, rows.X.dtype, staging.platform(rows.X))
             rows, ids, ridge, kind = inputs.to_device((rows, ids, ridge, kind))
             solution = on_device.solve(rows, ids, inputs.cast(ridge, dtype), kind, count, plan)
-    return Fit.of(solution, intercept, kind, ridge)
+    return Fit.of(solution, intercept, kind, ridge, X=X)
 
 
 def solve(

@@ -77,7 +77,7 @@ def fit_rolling(
         else:
             solution = _solve_on_device(inputs.to_device(each_row), batch, extent, shape)
         solution = jax.tree.map(lambda a: a.reshape(*batch, n, *a.shape[1:]), solution)
-    return Fit.of(solution, intercept, kind, ridge)
+    return Fit.of(solution, intercept, kind, ridge, X=X)
 
 
 def _no_windows(rows: Rows, shape: Shape) -> Solution:

@@ -68,11 +68,19 @@ class Design:
     levels: dict[str, list] = field(default_factory=dict)
     states: dict[str, States] = field(default_factory=dict)
     terms: list[str] = field(default_factory=list)  # known once columns has run
+    kinds: dict[str, str] = field(default_factory=dict)  # of the columns
+
+    def check_kinds(self, table: Table, names: Iterable[str]) -> None:
+        """Each column must hold what it held when it was first seen."""
+        for name in names:
+            if (kind := table.kind(name)) and self.kinds.setdefault(name, kind) != kind:
+                raise TypeError(f"The column {name!r} holds {kind} here, but held {self.kinds[name]} in the fit.")
 
     def evaluate(
         self, table: Table, names: Iterable[str], weights: str | None = None, groups: GroupRows = tuple
     ) -> Data:
         formula, values = self.formula, {}
+        self.check_kinds(table, table.frame.columns)
         for name in names:
             value = factors.evaluate(
                 formula.factors[name], table, formula.context, groups(), self.states.setdefault(name, {})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import dask
@@ -115,4 +116,4 @@ def _scores(fit: Fit, kind: covariance.Kind, X: Any, y: Any, weights: Any = None
 
 
 def _robust(fit: Fit, kind: covariance.Kind, scores: in_parts.Scores) -> Fit:
-    return Fit(in_parts.robust(fit._solution, kind, scores, False), fit.intercept, kind.name, fit._is_ridge, False)
+    return replace(fit, _solution=in_parts.robust(fit._solution, kind, scores, False), _cov_name=kind.name)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxols.arrays import inputs
 from jaxols.frames import formula
 from jaxols.frames.formula import Factor
 from jaxols.frames.table import Table
@@ -45,7 +46,7 @@ def evaluate(
     """groups gives each group's number and rows. A group that has no state yet learns one."""
     if factor.code is None:
         return _text(table, factor.name) if table.is_text(factor.name) else table.numbers(factor.name)
-    columns = {alias: _operand(table, name, alias == factor.category_of) for alias, name in factor.columns.items()}
+    columns = {alias: _operand(table, factor, alias) for alias in factor.columns}
     code, names = compile(factor.code, "<formula>", "eval"), formula.functions() | {"C": _category} | dict(context)
     learners = {
         name: f for name, f in names.items() if name in factor.calls and hasattr(f, "__is_stateful_transform__")
@@ -91,14 +92,12 @@ def _is_number(text: Any) -> bool:
     return True
 
 
-def _operand(table: Table, name: str, as_category: bool) -> Any:
-    import pandas as pd
-
-    if as_category:
+def _operand(table: Table, factor: Factor, alias: str) -> Any:
+    name = factor.columns[alias]
+    if alias == factor.category_of:
         return Category(*table.categories(name))
-    if table.is_text(name):
-        return pd.Categorical.from_codes(*table.categories(name))
-    return table.numbers(name) == 1 if table.is_boolean(name) else table.numbers(name).astype(float, copy=False)
+    is_typed = alias in factor.typed or table.is_text(name)
+    return table.in_own_type(name) if is_typed else table.numbers(name).astype(float, copy=False)
 
 
 def _category(data: Any, contrasts: Any = None, *, levels: Any = None, **options: Any) -> Category:
@@ -168,4 +167,5 @@ def _as_value(value: Any, n: int) -> Value:
     if isinstance(value, Category | dict):
         return value
     array = np.asarray(value)
+    array = inputs.as_array("the result", array) if array.dtype.kind in "mM" else array
     return np.broadcast_to(array, n).astype(float, copy=False) if array.dtype.kind in "fiub" else _category(value)

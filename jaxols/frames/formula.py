@@ -31,6 +31,7 @@ class Factor(NamedTuple):
     is_row_by_row: bool = True
     looks_ahead: bool = False
     category_of: str | None = None  # the alias, if the whole factor is C(column, ...)
+    typed: frozenset[str] = frozenset()  # aliases that stand for a column in its own type, and not as floats
 
     @classmethod
     def of_column(cls, name: str) -> Factor:
@@ -99,6 +100,7 @@ def _parsed(text: str, columns: list[str] | None, context: dict[str, Any], spare
         raise ValueError(
             f"The formula {text!r} cannot be read: {cause} Put names with spaces or symbols in `backticks`."
         ) from None
+    _refuse_lost_arithmetic(text)
     sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
     if not all(isinstance(side, formulaic.SimpleFormula) for side in sides) or not sides[0]:
         raise ValueError(
@@ -148,15 +150,53 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
     has_index = any(isinstance(node, ast.Subscript | ast.MatMult) for node in nodes)
     is_category = isinstance(root, ast.Call) and _last_name(root.func) == "C" and root.args
     first = root.args[0] if is_category else None  # type: ignore[attr-defined]
+    category_of = first.id if isinstance(first, ast.Name) and first.id in aliases else None
+    operands = (operand for node in nodes for operand in _typed_operands(node, context))
+    typed = [node for node in operands if isinstance(node, ast.Name) and node.id in aliases]
+    for node in typed:
+        aliases[f"_typed_{node.id}"] = aliases[node.id]
+        node.id = f"_typed_{node.id}"
     return Factor(
         factor.expr,
-        code,
+        ast.unparse(root),
         aliases,
         frozenset(_last_name(call.func) for call in calls),
         is_row_by_row=not across_rows and not has_index,
         looks_ahead=has_index or not all(map(_looks_back, across_rows)),
-        category_of=first.id if isinstance(first, ast.Name) and first.id in aliases else None,
+        category_of=category_of,
+        typed=frozenset(node.id for node in typed),
     )
+
+
+def _typed_operands(node: ast.AST, context: dict[str, Any]) -> list[ast.expr]:
+    """Those that must keep their type, as in t.dt.month, t > "2024" and ~flag. Arithmetic gets floats."""
+    match node:
+        case ast.Compare():
+            return [node.left, *node.comparators]
+        case ast.Attribute(attr="dt" | "astype" | "isin"):
+            return [node.value]
+        case ast.BinOp(op=ast.BitAnd() | ast.BitOr() | ast.BitXor()):
+            return [node.left, node.right]
+        case ast.UnaryOp(op=ast.Invert()):
+            return [node.operand]
+        case ast.Call() if _last_name(node.func) in ("isin", *context):
+            return node.args
+    return []
+
+
+def _refuse_lost_arithmetic(text: str) -> None:
+    """In a formula, y - z and x**2 are operations on terms, which would quietly leave just y and x."""
+    from formulaic.parser.algos import tokenize
+
+    tokens = list(tokenize(text))
+    signs = [token.token if token.kind and token.kind.value == "operator" else "" for token in tokens]
+    for i, sign in enumerate(signs):
+        is_on_the_left = any("~" in later for later in signs[i + 1 :])
+        if (sign == "-" and is_on_the_left) or (sign in ("**", "^") and tokens[i - 1].token != ")"):
+            example = "I(y - z)" if sign == "-" else "I(x**2)"
+            raise ValueError(
+                f"In the formula {text!r}, {sign} acts on terms, not on numbers. Write arithmetic as {example}."
+            )
 
 
 def _last_name(function: ast.expr) -> str:

@@ -124,19 +124,23 @@ class GridResults(Results):
         if isinstance(data, xr.DataArray) and data.name is None:
             raise ValueError("The DataArray has no name for the formula to use. Call .rename('y') on it.")
         dataset = data.to_dataset() if isinstance(data, xr.DataArray) else data
-        if dim is None:
-            raise ValueError(f"Pass dim, the dimension to fit along: one of {', '.join(map(repr, dataset.dims))}.")
+        if not isinstance(dim, str):
+            raise ValueError(
+                f"Pass dim, the one dimension to fit along: one of {list(dataset.dims)}. To join several, stack them."
+            )
         tables.require([dim], dataset.dims, "dimension")
         if options.by or options.time not in (None, dim):
             raise ValueError(
                 "For a Dataset, dim orders the rows and the other dimensions are the groups. Leave out by and time."
             )
         available = [str(name) for name in (*dataset.variables, *dataset.dims)]
+        dates = [name for name, coord in dataset.coords.items() if hasattr(coord, "dt") and hasattr(coord.dt, "month")]
+        parts = [f"{name}.{part}" for name in dates for part in ("year", "season", "month", "dayofyear", "hour")]
         formula = Formula.of(
             text,
-            dict.fromkeys(available),
+            dict.fromkeys(available + parts),
             context,
-            [*options.columns, *map(str, dataset.coords), *map(str, dataset.dims)],
+            [*parts, *options.columns, *map(str, dataset.coords), *map(str, dataset.dims)],
         )
         tables.require(options.columns, available, "variable")
         if options.has_windows:
@@ -179,7 +183,11 @@ class GridResults(Results):
         if not isinstance(new, xr.Dataset):
             raise TypeError(f"The fit was made on a Dataset, so new must be one too, not a {type(new).__name__}.")
         own, formula = self._grid, self._design.formula
-        tables.require(formula.columns(formula.regressors), [*new.variables, *new.dims], "variable")
+        needed = [
+            name if name in own.dataset.variables else name.partition(".")[0]
+            for name in formula.columns(formula.regressors)
+        ]
+        tables.require(needed, [*new.variables, *new.dims], "variable")
         cells = {dim: own.dataset[dim] for dim in own.dims[:-1]}
         if not all(new[dim].variable.equals(coord.variable) for dim, coord in cells.items() if dim in new.dims):
             raise ValueError(

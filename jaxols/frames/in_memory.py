@@ -175,7 +175,7 @@ class TableResults(Results):
             raise ValueError("A window or halflife that is a duration needs time, the name of the column of dates.")
         times = table.times(time) if layout.order is None else table.times(time)[layout.order]
         if times.dtype.kind not in "mM":
-            raise ValueError(f"A window or halflife that is a duration needs dates, but {time!r} holds numbers.")
+            raise ValueError(f"A duration needs dates, but {time!r} holds numbers. Write dates as in 2024-01-31.")
         times, (duration, halflife) = durations.in_one_unit(
             times, window=extent.duration, halflife=extent.half_duration
         )

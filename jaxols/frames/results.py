@@ -158,7 +158,10 @@ class Results(abc.ABC):
         labels |= {"term": (self.terms, along(2))} if per_term else {}
         keys = self._keys if keyed else None
         keys = keys if keys is None or shape[1:] == (1, 1) else keys[along(0)]
-        if keys is not None and not (keeps_index and self._options.has_windows):
+        index = None if keys is None else nw.maybe_get_index(keys)
+        if keys is not None and not (
+            keeps_index and self._options.has_windows and set(keys.columns).isdisjoint(getattr(index, "names", ()))
+        ):
             keys = nw.maybe_reset_index(keys)
         frame = tables.with_columns(keys, labels, self._backend) if labels else keys
         flat = {name: a if isinstance(a, tuple) else a.reshape(-1) for name, a in columns.items()}

@@ -74,8 +74,32 @@ class Table:
             series.dtype in (nw.String, nw.Categorical, nw.Enum) or series.null_count() < len(series)
         )
 
-    def is_boolean(self, name: str) -> bool:
-        return self.frame[name].dtype == nw.Boolean
+    def kind(self, name: str) -> str | None:
+        """What the column holds, in words; None if nothing."""
+        series = self.frame[name]
+        if series.null_count() == len(series):
+            return None
+        if series.dtype.is_temporal():
+            return "dates with a time zone" if getattr(series.dtype, "time_zone", None) else "dates"
+        return (
+            "text"
+            if self.is_text(name) and not self.is_declared_category(name)
+            else None
+            if self.is_text(name)
+            else "numbers"
+        )
+
+    def in_own_type(self, name: str) -> Any:
+        """For a transform: dates as a pandas Series, text as a Categorical, and the rest as NumPy has it."""
+        import pandas as pd
+
+        series = self.frame[name]
+        if self.is_text(name):
+            return pd.Categorical.from_codes(*self.categories(name), ordered=True)
+        if series.dtype.is_temporal():
+            dates, zone = pd.Series(self.times(name)), getattr(series.dtype, "time_zone", None)
+            return dates.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else dates
+        return self.numbers(name) == 1 if series.dtype == nw.Boolean else self.times(name)
 
     def is_declared_category(self, name: str) -> bool:
         return self.frame[name].dtype in (nw.Categorical, nw.Enum)
@@ -160,6 +184,10 @@ def _typed(frame: Any, names: list[str]) -> Any:
     import pandas as pd
 
     def typed(column: Any) -> Any:
+        if column.dtype.kind == "c":
+            raise TypeError(f"The column {column.name!r} holds complex numbers, which cannot be fitted.")
+        if isinstance(column.dtype, pd.SparseDtype):
+            return typed(column.sparse.to_dense())
         if isinstance(column.dtype, pd.PeriodDtype):
             return column.dt.to_timestamp()
         kind = pd.api.types.infer_dtype(column, skipna=True) if column.dtype == object else None
