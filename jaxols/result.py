@@ -22,6 +22,8 @@ from jaxols.summary import Summary, status_counts, summarise
 
 Array = Any  # a JAX array or a NumPy one
 
+_MANY_FITS = 2**13
+
 
 def _stored(name: str, doc: str) -> Any:
     return property(lambda self: _plain(getattr(self._solution, name)), doc=doc)
@@ -150,8 +152,12 @@ class Fit:
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*batch k 2"]:
         """The lower and upper ends of each coefficient's confidence interval."""
-        alpha = self._alpha(level)
-        return self._evaluate(classical.interval, (self.coef, self.stderr, self.df_test, alpha))
+        alpha, df = self._alpha(level), self.df_test
+        if not inputs.on_host(df, alpha) or df.size < _MANY_FITS:
+            return self._evaluate(classical.interval, (self.coef, self.stderr, df, alpha))
+        distinct = np.unique(df)  # usually few, and a critical value costs as much as a whole fit
+        critical = staging.evaluate(classical.critical, (distinct, alpha.reshape(1)), 1, df.dtype)
+        return self._evaluate(classical.ends, (self.coef, self.stderr, critical[np.searchsorted(distinct, df)]))
 
     def predict(self, X: Any) -> Float[Array, "*batch m"]:
         """The fitted values at the rows X, (..., m, p), or x, (..., m), after `fit_line`.

@@ -63,7 +63,7 @@ _random_problem = jax.jit(_draw, static_argnums=(1, 2))
 
 def copy_bandwidth(array: Array) -> float:
     """Bytes read and written per second by a copy of this array into memory that is already in use."""
-    copy, buffers = jax.jit(lambda into, a: a + 0 * into.ravel()[0], donate_argnums=0), [array + 1]
+    copy, buffers = jax.jit(lambda into, a: a + 1, donate_argnums=0, keep_unused=True), [array + 1]
 
     def job() -> Array:
         buffers[0] = copy(buffers[0], array)

@@ -184,6 +184,7 @@ def test_traced_cluster_ids_that_differ_between_fits(rng):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("cov", ["HC3", HAC(2), Cluster(np.arange(12) % 4)], ids=str)
+@pytest.mark.slow
 def test_derivatives(rng, cov):
     X, y, weights = rng.normal(size=(12, 2)), rng.normal(size=(2, 12)), rng.uniform(1, 2, (2, 12))
     y[0, 5] = nan

@@ -123,6 +123,7 @@ assert not any(name in program for name in ("all-gather", "all-reduce", "all-to-
 """
 
 
+@pytest.mark.slow
 def test_sharded_batches_stay_sharded_and_sharded_rows_are_merged():
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     result = subprocess.run([sys.executable, "-c", SHARDED], env=environment, capture_output=True, text=True)
@@ -148,6 +149,7 @@ for spec in (P("d"), P(None, "d")):
 """
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_batch_and_share_rows():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

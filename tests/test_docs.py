@@ -33,6 +33,7 @@ def test_the_readme_fits_real_data_as_statsmodels_does(tmp_path, monkeypatch):
     np.testing.assert_allclose([found.estimate, found.std_error], [reference.params, reference.bse])
 
 
+@pytest.mark.slow
 def test_gradient_descent_finds_the_best_penalty_and_gradients_find_the_planted_row():
     names = run("docs/derivatives.md")
     with jax.enable_x64(True):

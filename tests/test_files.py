@@ -158,7 +158,7 @@ def test_a_large_input_is_streamed_to_the_same_result(run, monkeypatch, rng, tmp
         frame.to_parquet(tmp_path / "in", partition_cols=["k"], max_rows_per_group=40)
     monkeypatch.setattr(fitting, "PART_BYTES", 1000)
     monkeypatch.setattr(sources, "_BLOCK_BYTES", 2000)
-    monkeypatch.setattr(fitting, "TableResults", None)
+    monkeypatch.setattr(fitting, "fit_table", None)
     found = run(
         None if is_folder else frame.to_csv(),
         "y ~ c + x",

@@ -53,6 +53,7 @@ def test_a_giant_group_beside_many_tiny_ones(rng):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("name", ["HC3", "HAC", "clusters"])
+@pytest.mark.slow
 def test_every_covariance(rng, name):
     x, y, w, ids, firms, years = *rng.normal(size=(2, 200)), rng.integers(0, 3, 200), *rng.integers(0, 6, (3, 200))
     y[7] = NAN
@@ -79,6 +80,7 @@ def test_integers_keep_their_digits_and_each_group_has_its_penalty():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_gradients_match_differences_and_bad_groups_leak_nothing(rng):
     x, y, w, ids = *rng.normal(size=(2, 90)), rng.uniform(1, 2, 90), np.r_[0, 1, 1, 1, rng.integers(2, 4, 86)]
     y[1], x[9] = np.inf, NAN

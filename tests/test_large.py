@@ -44,6 +44,7 @@ def assert_right(fit, X, y):
     ],
 )
 @pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+@pytest.mark.slow
 def test_large_batches(rng, shape, shared, array):
     X, y = mixed_batch(rng, *shape, shared)
     assert_right(jaxols.fit(array(X), array(y)), X, y)
@@ -98,6 +99,7 @@ def test_a_memory_mapped_array_is_never_loaded_whole(rng, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(400000, 252, 4), (1, 10**8, 4), (20000, 1000, 16)])
+@pytest.mark.slow
 def test_temporaries_stay_under_a_quarter_of_the_input(shape):
     X, y = jax.ShapeDtypeStruct(shape, np.float64), jax.ShapeDtypeStruct(shape[:2], np.float64)
     memory = jax.jit(jaxols.fit).lower(X, y).compile().memory_analysis()

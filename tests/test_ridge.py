@@ -12,6 +12,7 @@ PATH = np.array([1e-5, 1e-3, 1.0, 1e3, 1e14])
 
 
 @pytest.mark.parametrize(("n", "p", "intercept"), [(30, 3, True), (6, 10, True), (30, 3, False)])
+@pytest.mark.slow
 def test_a_path_of_penalties_against_mpmath(rng, n, p, intercept):
     X, y, weights = rng.normal(size=(2, n, p)) + 1e3 * intercept, rng.normal(size=(2, n)), rng.uniform(1, 2, n)
     X[1, :, 0] = 2 * X[1, :, 1]
@@ -50,6 +51,7 @@ def test_zero_in_a_path_is_least_squares_and_leave_one_out_is_exact(rng):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_derivatives(rng):
     X, y, weights = rng.normal(size=(9, 2)), rng.normal(size=9), rng.uniform(1, 2, 9)
 

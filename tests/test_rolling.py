@@ -105,6 +105,7 @@ def test_no_later_row_changes_a_digit_and_a_shared_design_gives_the_same(rng):
     assert_allclose(on_device, fit.coef, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_last_of_a_million_drifting_windows_is_as_accurate_as_the_first(rng):
     x = 100 + np.cumsum(rng.normal(1, 1, 10**6))
     y = 2 * x + np.cumsum(rng.normal(size=10**6))
@@ -136,6 +137,7 @@ def test_exponential_windows_follow_the_formula_and_cover(rng):
         coef, stderr, df = faded_fit(x[1, : t + 1], y[1, : t + 1], 0.5 ** (np.arange(t, -1, -1) / 10))
         assert_allclose([*fit.coef[1, t], *fit.stderr[1, t], fit.df_resid[1, t]], [*coef, *stderr, df], rtol=1e-9)
     assert (fit.status[:, 1:] == Status.OK).all()
+    assert_allclose(fit.conf_int()[1], fit[1].conf_int())
     low, high = fit[1:, -1].conf_int()[:, 1].T
     assert abs(((low < 2) & (high > 2)).mean() - 0.95) < 0.012
 
@@ -180,6 +182,7 @@ def test_a_slim_result_holds_no_matrices_and_says_so():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_transformations(rng):
     x, y, w = *rng.normal(size=(2, 2, 30)), rng.uniform(1, 2, 30)
     y[0, 3], y[1, 0] = NAN, np.inf

@@ -235,6 +235,12 @@ def test_names_stay_text(small):
     plot.coefficients(results).canvas.draw()
 
 
+def test_names_are_no_patterns(small, kind):
+    assert ols("y ~ `^x.*$`", kind(small.rename(columns={"z": "^x.*$"}))).fit.coef[1] == pytest.approx(
+        np.polyfit(small.z, small.y, 1)[0]
+    )
+
+
 def test_pictures_show_the_results(panel):
     grouped, windows = ols("y ~ x", panel, by="firm"), ols("y ~ x", panel, by="firm", time="day", window=10)
     line = plot.fits(grouped).axes[1].lines[1]

@@ -50,6 +50,7 @@ def test_nested_vmap(rng):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("intercept", "shared"), [(True, False), (False, True)])
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(rng, intercept, shared):
     X, y, weights = rng.normal(3, size=(1 if shared else 2, 9, 2)), rng.normal(size=(2, 9)), rng.uniform(1, 2, (2, 9))
     X[0, 2, 1], y[1, 0] = np.nan, np.nan
@@ -63,6 +64,7 @@ def test_derivatives_match_finite_differences(rng, intercept, shared):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_the_hessian_inside_jit_survives_timestamps(rng):
     x, y = np.arange(6.0) ** 2, rng.normal(size=6)
 

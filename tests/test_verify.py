@@ -52,6 +52,7 @@ def test_any_minimiser_of_a_collinear_problem_passes(rng):
     ]
 
 
+@pytest.mark.slow
 def test_float32_inside_transformations(rng):
     X, y = jnp.float32(rng.normal(size=(4, 30, 3))), jnp.float32(rng.normal(size=(4, 30)))
     coef = jaxols.fit(X, y).coef

@@ -5,6 +5,7 @@ large one is slow. So threads copy chunks into small aligned buffers, which they
 """
 
 import contextlib
+import itertools
 import math
 import os
 import threading
@@ -162,7 +163,9 @@ def columns_of(a: np.ndarray) -> np.ndarray:
 def take(a: np.ndarray, batch: tuple[int, ...], fits: slice | np.ndarray) -> np.ndarray:
     """The fits at these flat positions of the batch, which a's leading axes broadcast to."""
     own = a.shape[: len(batch)]
-    if math.prod(own) == 1 or (own == batch and (len(batch) == 1 or a.flags.c_contiguous)):
+    steps = [(size, stride) for size, stride in zip(own, a.strides, strict=False) if size > 1]
+    is_one_axis = all(outer == size * stride for (_, outer), (size, stride) in itertools.pairwise(steps))
+    if math.prod(own) == 1 or (own == batch and is_one_axis):
         flat = a.reshape(math.prod(own), *a.shape[len(batch) :])
         return flat if len(flat) == 1 else flat[fits]
     index = np.unravel_index(np.arange(fits.start, fits.stop) if isinstance(fits, slice) else fits, batch)

@@ -14,9 +14,9 @@ from jaxols.files.sources import Cells, open_source
 from jaxols.frames import parts
 from jaxols.frames import table as tables
 from jaxols.frames.formula import Formula
-from jaxols.frames.in_memory import TableResults
 from jaxols.frames.options import Options
 from jaxols.frames.results import Results
+from jaxols.frames.windows import fit_table
 
 PART_BYTES = 2**24
 
@@ -59,7 +59,7 @@ def _fit(formula: Formula, options: Options, each_part: Callable[[], Iterator[pa
     if not first:
         raise ValueError("The file has a header but no rows.")
     if len(first) == 1 or parts.obstacle(formula, options):
-        return TableResults.of_formula(formula, tables.wrapped(pa.concat_tables([*first, *rest])), options)
+        return fit_table(formula, tables.wrapped(pa.concat_tables([*first, *rest])), options)
     sample = first[0].take([0])
     del first, rest
     return parts.PartResults(

@@ -68,6 +68,8 @@ def ols(
         from jaxols.frames.distributed import DaskResults
 
         return DaskResults.of_frame(formula, data, options, context)
-    from jaxols.frames.in_memory import TableResults
+    from jaxols.frames import table, windows
+    from jaxols.frames.formula import Formula
 
-    return TableResults.of(formula, data, options, context)
+    frame = table.wrapped(data)
+    return windows.fit_table(Formula.of(formula, table.column_names(frame), context, options.columns), frame, options)

@@ -55,9 +55,11 @@ class Data(NamedTuple):
                 remaining &= ~rows
         return counts
 
+    def response(self, name: str) -> np.ndarray:
+        return np.asarray(self.values[name], float)
+
     def rows(self, X: Columns, response: str) -> Rows:
-        y = self.values[response]
-        return Rows(X, y.astype(float, copy=False), self.weights)  # type: ignore[arg-type, union-attr]
+        return Rows(X, self.response(response), self.weights)  # type: ignore[arg-type]
 
 
 @dataclass

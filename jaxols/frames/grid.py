@@ -23,6 +23,7 @@ from jaxols.frames import table as tables
 from jaxols.frames.design import Data, Design
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
+from jaxols.frames.output import unused
 from jaxols.frames.results import STATUS_NAMES, Results
 from jaxols.frames.table import Frame, Table
 from jaxols.inference.covariance import HAC, Cluster
@@ -60,7 +61,7 @@ class Grid:
     def response(self, design: Design, name: str) -> Any:
         if design.formula.factors[name].code is None and (values := self.array(name)).dtype.kind in "fiub":
             return values
-        return self._evaluated(design, [name], lambda data: data.values[name][:, None])[..., 0]  # type: ignore[index]
+        return self._evaluated(design, [name], lambda data: data.response(name)[:, None])[..., 0]
 
     def _evaluated(self, design: Design, factors: list[str], finish: Any) -> Any:
         """The factors' own cells are the groups of a table."""
@@ -230,9 +231,7 @@ class GridResults(Results):
 
     def _assigned(self, grid: Grid, columns: dict[str, list]) -> xr.Dataset:
         named = self._named(columns)
-        return grid.dataset.assign(
-            {tables.unused(name, grid.dataset.variables): (grid.dims, a) for name, a in named.items()}
-        )
+        return grid.dataset.assign({unused(name, grid.dataset.variables): (grid.dims, a) for name, a in named.items()})
 
 
 def _solver(grid: Grid, options: Options, intercept: bool) -> Any:

@@ -112,6 +112,13 @@ class _Levels(NamedTuple):
         return sorted(self.seen) if self.declared is None else [level for level in self.declared if level in self.seen]
 
 
+class _Summed(NamedTuple):
+    moments: Keyed  # of each response
+    terms: list[str]
+    left_out: Counter[tuple[str, str]]
+    backend: Any
+
+
 def _read(design: Design, options: Options, part: Any) -> tuple[Table, Data]:
     table = Table(tables.wrapped(part), design.formula.columns() + options.columns)
     return table, design.evaluate(table, design.formula.factors, options.weights)
@@ -135,7 +142,7 @@ def _all_levels(a: dict[str, _Levels], b: dict[str, _Levels]) -> dict[str, _Leve
     return a | b | both
 
 
-def _moments(design: Design, options: Options, part: Any) -> tuple | None:
+def _moments(design: Design, options: Options, part: Any) -> _Summed | None:
     table, data = _read(design, options, part)
     if not len(table):
         return None
@@ -143,13 +150,14 @@ def _moments(design: Design, options: Options, part: Any) -> tuple | None:
     layout, X = Layout.of(ids, len(rows)), design.columns(data, len(rows))
     moments = [stream.of_ranges(data.rows(X, name), layout, formula.intercept, FLOAT64) for name in formula.responses]
     keyed = Keyed(table.select(options.by)[rows] if options.by else None, moments)
-    return keyed, design.terms, data.left_out(formula), table.frame.implementation
+    return _Summed(keyed, design.terms, data.left_out(formula), table.frame.implementation)
 
 
-def _all_moments(a: tuple | None, b: tuple | None) -> tuple | None:
+def _all_moments(a: _Summed | None, b: _Summed | None) -> _Summed | None:
     if a is None or b is None:
         return a or b
-    return _joined(a[0], b[0], lambda a, b: list(map(operator.add, a, b))), a[1], a[2] + b[2], a[3]
+    moments = _joined(a.moments, b.moments, lambda a, b: list(map(operator.add, a, b)))
+    return a._replace(moments=moments, left_out=a.left_out + b.left_out)
 
 
 def _joined(a: Keyed, b: Keyed, add: Callable[[Any, Any], Any]) -> Keyed:

@@ -20,6 +20,7 @@ from jaxols.estimators.fama_macbeth import averaged
 from jaxols.frames import table as tables
 from jaxols.frames.design import Design
 from jaxols.frames.options import Options
+from jaxols.frames.output import with_columns
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import prediction
 from jaxols.inference.covariance import HAC
@@ -27,21 +28,6 @@ from jaxols.result import Fit
 from jaxols.summary import Summary, printable, status_counts
 from jaxols.verification import Verification
 
-_FIGURES = (
-    "nobs",
-    "df_resid",
-    "r2",
-    "adj_r2",
-    "sigma",
-    "status",
-    "rank",
-    "rss",
-    "fstat",
-    "loglik",
-    "aic",
-    "bic",
-    "cond",
-)
 STATUS_NAMES = [status.name for status in Status]
 
 
@@ -72,7 +58,7 @@ class Results(abc.ABC):
     def coef(self) -> Any:
         """The keys, and a column for each term."""
         columns = staging.columns_of(self._fits.coef.reshape(-1, len(self.terms)))
-        return self._table(dict(zip(self.terms, columns, strict=True)), keeps_index=True)
+        return self._table(dict(zip(self.terms, columns, strict=True)))
 
     def tidy(self, level: float = 0.95) -> Any:
         """A row for each fit and term: estimate, std_error, statistic, p_value, conf_low and conf_high."""
@@ -81,7 +67,7 @@ class Results(abc.ABC):
     def glance(self) -> Any:
         """A row for each fit: nobs, df_resid, r2, adj_r2, sigma, status and the other figures of a `Fit`."""
         figures = fit_figures(self._fits)
-        return self._table(figures | {"status": (STATUS_NAMES, self._fits.status.ravel())}, keeps_index=True)
+        return self._table(figures | {"status": (STATUS_NAMES, self._fits.status.ravel())})
 
     @abc.abstractmethod
     def augment(self) -> Any:
@@ -146,9 +132,7 @@ class Results(abc.ABC):
         """The keys of the groups, and the fits with which they predict."""
         return self._keys, self._fits
 
-    def _table(
-        self, columns: dict[str, Any], per_term: bool = False, keyed: bool = True, keeps_index: bool = False
-    ) -> Any:
+    def _table(self, columns: dict[str, Any], per_term: bool = False, keyed: bool = True) -> Any:
         shape = (self._fits.shape[0] if keyed else 1, len(self.responses), len(self.terms) if per_term else 1)
 
         def along(axis: int) -> np.ndarray:
@@ -158,14 +142,13 @@ class Results(abc.ABC):
         labels |= {"term": (self.terms, along(2))} if per_term else {}
         keys = self._keys if keyed else None
         keys = keys if keys is None or shape[1:] == (1, 1) else keys[along(0)]
-        index = None if keys is None else nw.maybe_get_index(keys)
-        if keys is not None and not (
-            keeps_index and self._options.has_windows and set(keys.columns).isdisjoint(getattr(index, "names", ()))
-        ):
-            keys = nw.maybe_reset_index(keys)
-        frame = tables.with_columns(keys, labels, self._backend) if labels else keys
+        if keys is not None:
+            repeats_index = set(keys.columns) & set(getattr(nw.maybe_get_index(keys), "names", ()))
+            has_own_index = self._options.has_windows and not per_term and not repeats_index
+            keys = keys if has_own_index else nw.maybe_reset_index(keys)
+        frame = with_columns(keys, labels, self._backend) if labels else keys
         flat = {name: a if isinstance(a, tuple) else a.reshape(-1) for name, a in columns.items()}
-        return tables.with_columns(frame, flat, self._backend).to_native()
+        return with_columns(frame, flat, self._backend).to_native()
 
     def _named(self, columns: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
         """Of several responses, each column has the response's name after its own."""
@@ -186,8 +169,8 @@ class Results(abc.ABC):
         ]
         columns = {"fitted": fitted}
         if residuals:
-            columns["resid"] = [data.values[name] - own for name, own in zip(self.responses, fitted, strict=True)]  # type: ignore[operator]
-        frame = tables.with_columns(frame, self._named(columns), frame.implementation)
+            columns["resid"] = [data.response(name) - own for name, own in zip(self.responses, fitted, strict=True)]
+        frame = with_columns(frame, self._named(columns), frame.implementation)
         return (frame.lazy() if is_lazy else frame).to_native()
 
 
@@ -198,7 +181,11 @@ def term_figures(fit: Any, level: float) -> dict[str, np.ndarray]:
 
 
 def fit_figures(fit: Fit) -> dict[str, Any]:
-    return {name: getattr(fit, name) for name in _FIGURES}
+    usual, others = (
+        ("nobs", "df_resid", "r2", "adj_r2", "sigma", "status"),
+        ("rank", "rss", "fstat", "loglik", "aic", "bic", "cond"),
+    )
+    return {name: getattr(fit, name) for name in usual + others}
 
 
 def stacked(fits: Sequence[Fit]) -> Fit:

@@ -1,11 +1,12 @@
-"""Columns of any kind of table as NumPy arrays, and NumPy arrays as that kind of table."""
+"""Columns of any kind of table as NumPy arrays."""
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import narwhals as nw
 import numpy as np
@@ -13,16 +14,11 @@ from jaxtyping import Bool, Int
 
 from jaxols.arrays import inputs
 from jaxols.estimators import durations
+from jaxols.frames import keys
+from jaxols.frames.keys import Groups
 
 Frame = nw.DataFrame
 _NUMBERS = ("decimal", "floating", "integer", "mixed-integer-float", "empty")
-
-
-class Groups(NamedTuple):
-    """Distinct keys in their order, with the missing one last."""
-
-    ids: Int[np.ndarray, " n"]
-    rows: Int[np.ndarray, " count"]  # one of each group
 
 
 def require(names: Iterable[str], available: Iterable[Any], what: str = "column") -> None:
@@ -61,7 +57,7 @@ class Table:
         if frame.implementation.is_pandas():
             frame = nw.from_native(_typed(frame.to_native(), names))
         else:
-            frame = frame.select(names or frame.collect_schema().names()[:1])
+            frame = _by_position(frame, names)
         self.frame: Frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
 
     def __len__(self) -> int:
@@ -75,19 +71,13 @@ class Table:
         )
 
     def kind(self, name: str) -> str | None:
-        """What the column holds, in words; None if nothing."""
+        """What the column holds, in words; None if nothing, or levels that may be of any type."""
         series = self.frame[name]
-        if series.null_count() == len(series):
+        if series.null_count() == len(series) or self.is_declared_category(name):
             return None
         if series.dtype.is_temporal():
             return "dates with a time zone" if getattr(series.dtype, "time_zone", None) else "dates"
-        return (
-            "text"
-            if self.is_text(name) and not self.is_declared_category(name)
-            else None
-            if self.is_text(name)
-            else "numbers"
-        )
+        return "text" if self.is_text(name) else "numbers"
 
     def in_own_type(self, name: str) -> Any:
         """For a transform: dates as a pandas Series, text as a Categorical, and the rest as NumPy has it."""
@@ -114,7 +104,7 @@ class Table:
         """A pandas frame keeps its index, even with no columns."""
         if self.frame.implementation.is_pandas():
             return nw.from_native(self.frame.to_native()[list(names)])
-        return self.frame.select(names)
+        return _by_position(self.frame, names)
 
     def labels(self, names: Sequence[str]) -> list[tuple]:
         """Each row's keys as Python values that compare alike from any kind of table."""
@@ -149,12 +139,10 @@ class Table:
         series = self.frame[name]
         if self.is_text(name):
             ids, labels = self.categories(name)
-            try:
-                return np.array([*labels, "NaT"], "datetime64")[ids]
-            except ValueError:
-                raise ValueError(
-                    f"The column {name!r} holds text such as {labels[0]!r}. Convert it to dates."
-                ) from None
+            if all(isinstance(label, str) and label[4:5] == "-" for label in labels):
+                with contextlib.suppress(ValueError):
+                    return np.array([*labels, "NaT"], "datetime64")[ids]
+            raise ValueError(f"The column {name!r} holds labels such as {labels[0]!r}. Convert it to dates or numbers.")
         if series.dtype.is_temporal():
             return durations.as_times(
                 (series.cast(nw.Datetime("ms")) if series.dtype == nw.Date else series).to_numpy()
@@ -176,7 +164,12 @@ class Table:
     def groups(self, names: Sequence[str]) -> Groups:
         if not names or not len(self):
             return Groups(np.zeros(len(self), np.int8), np.zeros(0 if names else 1, int))
-        return functools.reduce(_crossed, (_groups(self.frame[name]) for name in names))
+        return functools.reduce(keys.crossed, (keys.of_series(self.frame[name]) for name in names))
+
+
+def _by_position(frame: Any, names: Sequence[str]) -> Any:
+    """These columns, or else the first. polars would take some names for patterns."""
+    return frame.select(nw.nth(list(map(frame.collect_schema().names().index, names)) or [0]))
 
 
 def _typed(frame: Any, names: list[str]) -> Any:
@@ -194,7 +187,7 @@ def _typed(frame: Any, names: list[str]) -> Any:
         if kind in _NUMBERS:
             return column.astype("Int64") if kind == "integer" else column.where(column.notna(), np.nan).astype(float)
         if kind in ("date", "datetime"):
-            return pd.to_datetime(column, utc=kind == "datetime")
+            return pd.to_datetime(column, utc=getattr(column.dropna().iloc[0], "tzinfo", None) is not None)
         if (
             kind in ("mixed", "mixed-integer")
             and (words := column[column.map(lambda cell: isinstance(cell, str))]).size
@@ -208,84 +201,3 @@ def _typed(frame: Any, names: list[str]) -> Any:
         return frame[name] if name in frame.columns else pd.Series(frame.index.get_level_values(name), frame.index)
 
     return pd.DataFrame({name: typed(column(name)) for name in names}, frame.index, copy=False)
-
-
-def _groups(series: nw.Series) -> Groups:
-    if series.dtype.is_float():  # NaN is missing too, and zero has one sign
-        series = series.fill_nan(None) + 0.0
-    heads = _run_heads(series)
-    own = series if heads is None else series[heads]
-    codes, order = _codes(own)
-    rows = np.empty(int(codes.max()) + 1, np.intp)
-    rows[codes] = np.arange(len(codes)) if heads is None else heads
-    labels = (series[rows] if order is None else order[rows if heads is None else np.searchsorted(heads, rows)]).alias(
-        "label"
-    )
-    by_label = labels.to_frame().with_row_index("code").sort("label", nulls_last=True)["code"].to_numpy()
-    rank = np.empty(len(rows), np.int32)
-    rank[by_label] = np.arange(len(rows))
-    ids = rank.take(codes)
-    return Groups(ids if heads is None else np.repeat(ids, np.diff(heads, append=len(series))), rows[by_label])
-
-
-def _run_heads(series: nw.Series) -> np.ndarray | None:
-    """Where each run of equal values begins, if runs are long. Comparing neighbours is far quicker than hashing."""
-
-    def differs(own: Any) -> np.ndarray:
-        native = own.to_native()
-        if own.implementation.is_pandas():
-            return np.asarray(native.array[1:] != native.array[:-1], bool)
-        return (own[1:] != own[:-1]).to_numpy()
-
-    if len(series) < 10_000 or series.null_count() or differs(series[:1000]).mean() > 0.2:
-        return None
-    return np.flatnonzero(np.r_[True, differs(series)])
-
-
-def _codes(series: nw.Series) -> tuple[np.ndarray, nw.Series | None]:
-    """A number from 0 for each distinct value; and what to sort by, if not by the values."""
-    if series.implementation.is_pandas():
-        return series.to_native().factorize(use_na_sentinel=False)[0], None
-    import pyarrow as pa
-
-    array, order = pa.chunked_array(series.to_native()), None
-    if pa.types.is_dictionary(array.type):
-        whole = array.unify_dictionaries().combine_chunks()
-        if series.implementation.is_pyarrow():
-            order = nw.from_native(
-                pa.chunked_array([whole.indices if array.type.ordered else whole.dictionary_decode()]), series_only=True
-            )
-        array = pa.chunked_array([whole.indices])
-    chunks = array.dictionary_encode(null_encoding="encode").chunks
-    return np.concatenate([np.from_dlpack(chunk.indices) for chunk in chunks]), order
-
-
-def _crossed(first: Groups, second: Groups) -> Groups:
-    both, bound = first.ids.astype(np.int64) * len(second.rows) + second.ids, len(first.rows) * len(second.rows)
-    if bound > 4 * len(both):
-        _, rows, ids = np.unique(both, return_index=True, return_inverse=True)
-        return Groups(ids, rows)
-    rows = np.full(bound, -1)
-    rows[both] = np.arange(len(both))
-    return Groups((np.cumsum(rows >= 0, dtype=np.int32) - 1)[both], rows[rows >= 0])
-
-
-def unused(name: str, taken: Container) -> str:
-    return unused(f"{name}_ols", taken) if name in taken else name
-
-
-def with_columns(frame: Frame | None, columns: Mapping[str, Any], backend: Any) -> Frame:
-    """The frame with more columns. One whose name is taken gets the suffix _ols.
-
-    A column of text comes as (labels, positions).
-    """
-    taken, new = set() if frame is None else set(frame.columns), {}
-    for name, values in columns.items():
-        taken.add(name := unused(name, taken))
-        if isinstance(values, tuple):
-            new[name] = nw.maybe_reset_index(nw.new_series(name, values[0], nw.String, backend=backend)[values[1]])
-        else:
-            new[name] = nw.new_series(name, np.ascontiguousarray(values), backend=backend)
-    if frame is not None and frame.implementation.is_pandas():  # by position, whatever the index holds
-        return nw.from_native(frame.to_native().assign(**{name: s.to_native().array for name, s in new.items()}))
-    return nw.from_dict(new, backend=backend) if frame is None else frame.with_columns(*new.values())

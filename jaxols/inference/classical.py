@@ -86,8 +86,21 @@ def pvalue(operands: tuple[Array, Array, Array]) -> Array:
 @jax.jit
 def interval(operands: tuple[Array, Array, Array, Array]) -> Array:
     estimate, error, df, alpha = operands
-    defined = ~jnp.isnan(error) & (df[..., None] > 0)
-    half = t_critical(alpha, jnp.where(df > 0, df, 1))[..., None] * jnp.where(defined, error, 0)
+    return ends((estimate, error, critical((df, alpha))))
+
+
+@jax.jit
+def critical(operands: tuple[Array, Array]) -> Array:
+    """0 where there are no degrees of freedom."""
+    df, alpha = operands
+    return jnp.where(df > 0, t_critical(alpha, jnp.where(df > 0, df, 1)), 0)
+
+
+@jax.jit
+def ends(operands: tuple[Array, Array, Array]) -> Array:
+    estimate, error, t = operands
+    defined = ~jnp.isnan(error) & (t[..., None] > 0)
+    half = t[..., None] * jnp.where(defined, error, 0)
     return jnp.where(defined[..., None], jnp.stack([estimate - half, estimate + half], -1), math.nan)
 
 

@@ -39,7 +39,7 @@ def fits(results: Results, x: str | None = None, *, response: str | None = None,
         raise ValueError(f"x must be a column of numbers or dates among the regressors: {_numeric_columns(own)}.")
     along, y, fitted = (
         own._rows.table.times(x),
-        np.asarray(own._rows.data.values[own.responses[i]]),
+        own._rows.data.response(own.responses[i]),
         own._per_row()["fitted"][i],
     )
     formula, groups = own._design.formula, _first_groups(own, most)

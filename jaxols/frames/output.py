@@ -1,0 +1,34 @@
+"""NumPy arrays as columns of any kind of table."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from jaxols.frames.table import Frame
+
+
+def unused(name: str, taken: Container) -> str:
+    return unused(f"{name}_ols", taken) if name in taken else name
+
+
+def with_columns(frame: Frame | None, columns: Mapping[str, Any], backend: Any) -> Frame:
+    """The frame with more columns. One whose name is taken gets the suffix _ols.
+
+    A column of text comes as (labels, positions).
+    """
+    taken, new = set() if frame is None else set(frame.columns), {}
+    for name, values in columns.items():
+        taken.add(name := unused(name, taken))
+        if isinstance(values, tuple):
+            new[name] = nw.maybe_reset_index(nw.new_series(name, values[0], nw.String, backend=backend)[values[1]])
+        else:
+            new[name] = nw.new_series(name, np.ascontiguousarray(values), backend=backend)
+    if frame is not None and frame.implementation.is_pandas():  # by position, whatever the index holds
+        pd, old = nw.get_native_namespace(frame), frame.to_native()
+        more = pd.DataFrame({name: series.to_native().array for name, series in new.items()}, old.index, copy=False)
+        return nw.from_native(pd.concat([old, more], axis=1))
+    return nw.from_dict(new, backend=backend) if frame is None else frame.with_columns(*new.values())
