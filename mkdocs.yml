@@ -1,7 +1,6 @@
 site_name: jaxols
 theme:
-  name: material
-  font: false
+  name: readthedocs
 plugins:
   - search
   - mkdocstrings:
@@ -14,8 +13,6 @@ plugins:
             show_root_full_path: false
             show_root_heading: true
             show_source: false
-markdown_extensions:
-  - pymdownx.superfences
 validation:
   links:
     anchors: warn

@@ -126,7 +126,8 @@ def commands():
     def python(*arguments):
         return functools.partial(subprocess.run, [sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
 
-    compare("`import jaxols`", python("-c", "import jaxols"), {"import jax": python("-c", "import jax")})
+    for code in ("import jaxols", "from jaxols import fit"):
+        compare(f"`{code}`", python("-c", code), {"import jax": python("-c", "import jax")})
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"], path = folder, Path(folder) / "small.csv"
         as_frame(*problem(2000, 2), g=np.arange(2000) % 10)[0].write_csv(path)

@@ -35,10 +35,11 @@ class BreuschPagan(NamedTuple):
 def diagnose(fit: Fit, X: Any, y: Any, *, weights: Any = None) -> Diagnostics:
     """The diagnostics of a fit, given the data that it was made from. Each is computed when it is read.
 
-    >>> import jaxols
-    >>> x, y = [0, 1, 2, 5], [0, 1, 1, 3]
-    >>> diagnose(jaxols.fit(x, y), x, y).leverage.round(2)
-    array([0.54, 0.32, 0.25, 0.89])
+    Examples:
+        >>> import jaxols
+        >>> x, y = [0, 1, 2, 5], [0, 1, 1, 3]
+        >>> diagnose(jaxols.fit(x, y), x, y).leverage.round(2)
+        array([0.54, 0.32, 0.25, 0.89])
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"fit must be a jaxols.Fit, not {type(fit).__name__}.")

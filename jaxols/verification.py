@@ -40,8 +40,9 @@ def loss(
 
     Rows are left out as in `fit`.
 
-    >>> float(loss([0.0, 1.0], [1, 2, 3], [1, 2, 5]))
-    4.0
+    Examples:
+        >>> float(loss([0.0, 1.0], [1, 2, 3], [1, 2, 5]))
+        4.0
     """
     coef, problem, dtype = _checked(coef, inputs.as_rows(X, y, weights), intercept, ridge)
     return staging.evaluate(functools.partial(_loss, dtype=dtype), (coef, problem), coef.ndim - 1, dtype)
@@ -54,14 +55,18 @@ def verify(
 
     Args:
         coef_or_fit: A `Fit`, or coefficients (..., k) from any solver.
-        X, y, weights, ridge: The data, as they were given to `fit` or `fit_line`.
+        X: As it was given to `fit` or `fit_line`.
+        y: Likewise.
+        weights: Likewise.
+        ridge: Likewise.
         intercept: Whether the first coefficient is an intercept. A Fit knows; otherwise the default is True.
 
     Where columns are collinear, any minimiser passes. A NaN coefficient fails, unless it comes in a Fit that
     marks it as not determined.
 
-    >>> [bool(verify(coef, [0, 1, 2], [1, 3, 5]).ok) for coef in ([1.0, 2.0], [1.0, 2.000001])]
-    [True, False]
+    Examples:
+        >>> [bool(verify(coef, [0, 1, 2], [1, 3, 5]).ok) for coef in ([1.0, 2.0], [1.0, 2.000001])]
+        [True, False]
     """
     if isinstance(coef_or_fit, Fit):
         fit = coef_or_fit

@@ -118,6 +118,9 @@ for solve, mesh, spec in [(jaxols.fit, auto, P("d")), (jaxols.fit, auto, P(None,
     assert fit.coef.addressable_shards[0].data.shape == (2 if spec[0] else 8, 3) and (fit.nobs == 40).all()
 robust = jaxols.fit(*jax.device_put((X, y), NamedSharding(auto, P("d"))), cov="HC1")
 np.testing.assert_allclose(robust.pvalue[:3], jaxols.fit(X, y, cov="HC1").pvalue[:3])
+windows = jaxols.fit_rolling(*jax.device_put((X[..., :1], y), NamedSharding(explicit, P("d"))), 40)
+assert windows.coef.sharding.spec[0] == "d"
+np.testing.assert_allclose(np.asarray(windows.coef)[7, -1], np.polyfit(X[7, :, 0], y[7], 1)[::-1])
 program = jax.jit(jaxols.fit).lower(*jax.device_put((X, y), NamedSharding(explicit, P("d")))).compile().as_text()
 assert not any(name in program for name in ("all-gather", "all-reduce", "all-to-all", "collective-permute"))
 """

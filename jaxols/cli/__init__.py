@@ -29,5 +29,5 @@ def main() -> None:
         raise SystemExit(
             f"jaxols: The file is not {error.encoding} text. Name its encoding, as in --encoding cp1252 or utf-16."
         ) from None
-    except (OSError, ValueError, TypeError, LookupError, ImportError, NotImplementedError, MemoryError) as error:
+    except Exception as error:
         raise SystemExit(f"jaxols: {printable(error) or type(error).__name__}") from None

@@ -84,6 +84,8 @@ def fit(
     ):
         if path:
             writing.check_target(option, path, suffixes, [source])
+    if picture:
+        plot.require_matplotlib()
     _keep_compiled_code()
     with contextlib.ExitStack() as stack:
         say = stack.enter_context(progress("Reading"))

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxols.core.rows import Problem, Rows
+from jaxols.core.rows import Rows
 
 
 class Layout(NamedTuple):
@@ -17,6 +17,9 @@ class Layout(NamedTuple):
     @property
     def row_axes(self) -> tuple:
         return tuple(jax.tree.leaves(self.spec[-1]))
+
+    def with_whole_rows(self) -> "Layout":
+        return self._replace(spec=(*self.spec[:-1], None))
 
     def of(self, a: Array) -> PartitionSpec:
         return PartitionSpec(*(axes if size > 1 else None for axes, size in zip(self.spec, a.shape, strict=False)))
@@ -36,17 +39,17 @@ def layout(rows: Rows) -> Layout | None:
     return None
 
 
-def placed(problem: Problem, layout: Layout) -> Problem:
+def placed(arrays: Any, layout: Layout) -> Any:
     """All arrays laid out alike. Those that already are do not move."""
 
     def place(a: Array) -> Array:
         is_explicit = isinstance(layout.mesh, jax.sharding.AbstractMesh)
         return (jax.sharding.reshard if is_explicit else jax.device_put)(a, NamedSharding(layout.mesh, layout.of(a)))
 
-    return jax.tree.map(place, problem)
+    return jax.tree.map(place, arrays)
 
 
-def on_each_device(function: Callable[[Problem], Any], problem: Problem, layout: Layout) -> Any:
+def on_each_device(function: Callable[[Any], Any], arrays: Any, layout: Layout) -> Any:
     """Apply function to each device's part. Its results have the batch in front."""
-    inputs, outputs = (jax.tree.map(layout.of, problem),), PartitionSpec(*layout.spec[:-1])
-    return jax.shard_map(function, mesh=layout.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)(problem)
+    inputs, outputs = (jax.tree.map(layout.of, arrays),), PartitionSpec(*layout.spec[:-1])
+    return jax.shard_map(function, mesh=layout.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)(arrays)

@@ -31,9 +31,10 @@ def fit(
 
     Rows with a NaN are left out of their own fit. Bad data never raises: see `Fit.status`.
 
-    >>> fit([0, 1, 2, 3], [[1, 3, 5, 7], [2, 1, 0, -1]]).coef
-    array([[ 1.,  2.],
-           [ 2., -1.]])
+    Examples:
+        >>> fit([0, 1, 2, 3], [[1, 3, 5, 7], [2, 1, 0, -1]]).coef
+        array([[ 1.,  2.],
+               [ 2., -1.]])
     """
     return _fit(X, y, intercept, weights, cov, ridge, line=False)
 

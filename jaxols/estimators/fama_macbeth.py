@@ -64,7 +64,9 @@ def fama_macbeth(
         X: (..., T, N, p), for T periods of N units. Mark a unit that is absent from a period with NaN.
         y: (..., T, N). A DataFrame has a row for each period.
         lags: Of the Newey-West error of each mean, which carries the factor T/(T-1). With 0 it is sd/sqrt(T).
-        intercept, weights, ridge: For the regression of each period, as in `fit`.
+        intercept: For the regression of each period, as in `fit`.
+        weights: Likewise.
+        ridge: Likewise.
     """
     cov = HAC(lags)
     inputs.check_labels(y=y, weights=weights)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxols.arrays import inputs, ragged, staging
 from jaxols.arrays.ragged import Layout
-from jaxols.core import driver
+from jaxols.core import driver, sharding
 from jaxols.core.cholesky import calls_lapack
 from jaxols.core.rows import Plan, Problem, Rows
 from jaxols.core.solution import Solution
@@ -47,9 +47,10 @@ def fit_groups(
         cov: As in `fit`. `HAC` takes each group's rows in the order in which they come.
         ridge: One penalty, or one for each group.
 
-    >>> fit_groups([0, 0, 1, 1, 2, 2], [1, 0, 3, 1, 5, 2], [0, 1, 0, 1, 0, 1]).coef
-    array([[1., 2.],
-           [0., 1.]])
+    Examples:
+        >>> fit_groups([0, 0, 1, 1, 2, 2], [1, 0, 3, 1, 5, 2], [0, 1, 0, 1, 0, 1]).coef
+        array([[1., 2.],
+               [0., 1.]])
     """
     rows, intercept = inputs.as_rows(X, y, weights), inputs.check_flag("intercept", intercept)
     inputs.check_columns(rows.X, intercept)
@@ -73,6 +74,8 @@ def fit_groups(
                 rows, ids, kind = jax.tree.map(lambda a: jnp.full((1, *a.shape[1:]), -1, np.int32), (rows, ids, kind))
             plan = Plan.of(intercept, dtype, rows.X.dtype, staging.platform(rows.X))
             rows, ids, ridge, kind = inputs.to_device((rows, ids, ridge, kind))
+            if (spread := sharding.layout(rows)) is not None:  # a group's rows may lie anywhere
+                rows, ids, ridge, kind = sharding.placed((rows, ids, ridge, kind), spread.with_whole_rows())
             solution = on_device.solve(rows, ids, inputs.cast(ridge, dtype), kind, count, plan)
     return Fit.of(solution, intercept, kind, ridge, X=X)
 

@@ -1,5 +1,6 @@
 """A fit for the window that ends in each row of a series."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxols.arrays import inputs, staging
+from jaxols.core import sharding
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.solution import Solution, shapes, slim
 from jaxols.estimators import durations, tiles
@@ -52,8 +54,9 @@ def fit_rolling(
 
     `Fit.forecast` is the prediction of each row from the window before it.
 
-    >>> fit_rolling([0, 1, 2, 3], [0, 1, 3, 6], 2).coef[:, 1]
-    array([nan,  1.,  2.,  3.])
+    Examples:
+        >>> fit_rolling([0, 1, 2, 3], [0, 1, 3, 6], 2).coef[:, 1]
+        array([nan,  1.,  2.,  3.])
     """
     rows, intercept = inputs.as_rows(X, y, weights), inputs.check_flag("intercept", intercept)
     inputs.check_columns(rows.X, intercept)
@@ -70,13 +73,13 @@ def fit_rolling(
         shape = extent.shape(longest, kind, inputs.check_flag("full", full), plan)
         each_row = EachRow(rows, start, fading, None if ridge is None else ridge.astype(dtype)[..., None], kind)
         if fits * n == 0:
-            solution = staging.like(given, _no_windows(rows, shape))
+            solution = staging.like(given, _in_shape(_no_windows(rows, shape), batch, n))
         elif staging.is_host_work(given):
             flat = jax.tree.map(lambda a: tiles.Flat.of(a, batch, n), each_row)
-            solution = staging.like(given, tiles.solve(flat, np.arange(fits + 1) * n, None, extent, shape))
+            solution = tiles.solve(flat, np.arange(fits + 1) * n, None, extent, shape)
+            solution = staging.like(given, _in_shape(solution, batch, n))
         else:
-            solution = _solve_on_device(inputs.to_device(each_row), batch, extent, shape)
-        solution = jax.tree.map(lambda a: a.reshape(*batch, n, *a.shape[1:]), solution)
+            solution = _solve_on_devices(inputs.to_device(each_row), extent, shape)
     return Fit.of(solution, intercept, kind, ridge, X=X)
 
 
@@ -99,7 +102,7 @@ def _checked_times(times: Any, batch: tuple[int, ...], n: int) -> Any:
             f"times must be sorted, but row {row + 1} has {known[*series, row + 1]} after {known[*series, row]}. "
             "Sort the rows by time."
         )
-    return times
+    return times[(None,) * (len(batch) + 1 - times.ndim)]
 
 
 def _on_the_clock(extent: Extent, times: Any, n: int, dtype: np.dtype) -> tuple[Any, Any, int]:
@@ -116,18 +119,40 @@ def _on_the_clock(extent: Extent, times: Any, n: int, dtype: np.dtype) -> tuple[
     return start, None if halflife is None else durations.clock(times, halflife, dtype), longest
 
 
-def _solve_on_device(each_row: EachRow, batch: tuple[int, ...], extent: Extent, shape: Shape) -> Solution:
-    (rows, *others), n = each_row, each_row.rows.y.shape[-1]
-    total = math.prod(batch) * n
-    if total > inputs.MAX_ROWS // 2:
+def _solve_on_devices(each_row: EachRow, extent: Extent, shape: Shape) -> Solution:
+    """Each device solves whole series. The result has the batch's axes."""
+    if (total := math.prod(each_row.rows.shape[:2])) > inputs.MAX_ROWS // 2:
         raise ValueError(f"There are {total:,} windows, and the limit on a device is {inputs.MAX_ROWS // 2:,}.")
+    if (layout := sharding.layout(each_row.rows)) is not None:
+        each_row = sharding.placed(each_row, layout := layout.with_whole_rows())
+    return _solve_series(each_row, extent.halflife, extent.min_obs, shape, layout)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "layout"))
+def _solve_series(
+    each_row: EachRow, halflife: Any, min_obs: Any, shape: Shape, layout: sharding.Layout | None
+) -> Solution:
+    if layout is not None:
+        return sharding.on_each_device(lambda own: _solve_series(own, halflife, min_obs, shape, None), each_row, layout)
+    (rows, *others), batch, (fits, n, p) = each_row, each_row.rows.batch_shape, each_row.rows.shape
 
     def flat(a: jax.Array, *columns: int) -> jax.Array:
-        return jnp.broadcast_to(a, (*batch, n, *columns)).reshape(total, *columns)
+        return jnp.broadcast_to(a, (*batch, n, *columns)).reshape(fits * n, *columns)
 
-    rows = Rows(flat(rows.X, rows.X.shape[-1]), *jax.tree.map(flat, rows[1:]))
-    start, fading, ridge, kind = jax.tree.map(flat, others)
-    series_start = jnp.arange(total, dtype=np.int32) // n * n
-    fading = fading if extent.halflife is None else jnp.asarray(extent.halflife, shape.plan.dtype)
-    start = None if start is None else start + series_start
-    return on_device.solve(Windows(rows, series_start, start, fading, jnp.int32(extent.min_obs), ridge, kind), shape)
+    rows = Rows(flat(rows.X, p), *jax.tree.map(flat, rows[1:]))
+    start, clock, ridge, kind = jax.tree.map(flat, others)
+    series_start = jnp.arange(fits * n, dtype=np.int32) // n * n
+    windows = Windows(
+        rows=rows,
+        series_start=series_start,
+        start=None if start is None else start + series_start,
+        halflife=clock if halflife is None else jnp.asarray(halflife, shape.plan.dtype),
+        min_obs=jnp.asarray(min_obs, np.int32),
+        ridge=ridge,
+        kind=kind,
+    )
+    return _in_shape(on_device.solve(windows, shape), batch, n)
+
+
+def _in_shape(solution: Solution, batch: tuple[int, ...], n: int) -> Solution:
+    return jax.tree.map(lambda a: a.reshape(*batch, n, *a.shape[1:]), solution)

@@ -31,9 +31,10 @@ class Moments:
 
     `a + b` stands for the rows of both, in any order. The sums have twice the digits of the data.
 
-    >>> pieces = Moments.of([0, 1], [1, 3]) + Moments.of([2, 3], [5, 7])
-    >>> pieces.fit().coef
-    array([1., 2.])
+    Examples:
+        >>> pieces = Moments.of([0, 1], [1, 3]) + Moments.of([2, 3], [5, 7])
+        >>> pieces.fit().coef
+        array([1., 2.])
     """
 
     _tally: Tally  # with the batch first
@@ -45,15 +46,10 @@ class Moments:
         """The moments of some rows, given as to `fit`. With no rows they are the start of a stream."""
         rows, intercept = inputs.as_rows(X, y, weights), inputs.check_flag("intercept", intercept)
         inputs.check_columns(rows.X, intercept)
-        dtype, (fits, n, _), batch = inputs.computing_type(rows), rows.shape, rows.batch_shape
+        dtype, fits = inputs.computing_type(rows), rows.shape[0]
         with inputs.Scope(dtype, traced=inputs.is_traced(rows)):
             if inputs.on_host(*rows) and fits:
-                flat: Any = (
-                    np.broadcast_to(ragged.filled(a), (*batch, n, *a.shape[len(batch) + 1 :]))
-                    for a in rows
-                    if a is not None
-                )
-                sums = _of_host_batch(Rows(*flat), dtype)
+                sums = _of_host_batch(jax.tree.map(ragged.filled, rows), dtype)
             else:
                 sums = _of_rows(inputs.to_device(rows), dtype, staging.platform(rows.X))
                 sums = jax.tree.map(np.asarray, sums) if inputs.on_host(*rows) else sums
@@ -136,7 +132,7 @@ def _of_host_batch(rows: Rows, dtype: np.dtype) -> Tally:
     slab, total = staging.chunk_size(2**30, p + 1), None
     for start in range(0, max(n, 1), slab):
         own = jax.tree.map(lambda a, start=start: a[(slice(None),) * axis + (slice(start, start + slab),)], rows)
-        length = min(ragged.padded_length(own.y.shape[-1], math.prod(own.y.shape) * (p + 1)), slab)
+        length = min(ragged.padded_length(own.y.shape[-1], math.prod(own.shape[:2]) * (p + 1)), slab)
         function = functools.partial(_of_rows, dtype=dtype, platform=staging.platform())
         sums = staging.evaluate(function, _padded(own, length), axis, dtype)
         total = sums if total is None else staging.evaluate(_merged, (total, sums), axis, dtype, spread=8)
@@ -163,7 +159,6 @@ def _on_flat_batch(function: Callable[..., Any]) -> Callable[..., Any]:
     def on_any_batch(operands: tuple[Tally, Any], **options: Any) -> Any:
         ndim = operands[0].nobs.ndim
         batch = np.broadcast_shapes(*(a.shape[:ndim] for a in jax.tree.leaves(operands)))
-
         fits = math.prod(batch)
 
         def flat(a: Array) -> Array:
@@ -183,9 +178,8 @@ _merged = _on_flat_batch(tally.merge)
 
 @_on_flat_batch
 def _faded(sums: Tally, factor: Array) -> Tally:
-    return tally.only_if(
-        factor != 0, tally.faded(sums, jnp.where(factor <= 1, jnp.where(factor < 0, np.nan, factor), np.nan))
-    )
+    checked = jnp.where((factor >= 0) & (factor <= 1), factor, np.nan)  # a traced one has not been
+    return tally.only_if(factor != 0, tally.faded(sums, checked))
 
 
 @_on_flat_batch

@@ -45,12 +45,13 @@ def ols(
         full: As in `fit_rolling`.
         context: Your own functions and constants that the formula uses.
 
-    >>> import pandas as pd
-    >>> table = pd.DataFrame({"shop": list("aaabbb"), "x": [0, 1, 2] * 2, "y": [1, 3, 5, 0, 1, 2]})
-    >>> ols("y ~ x", table, by="shop").coef
-      shop  Intercept    x
-    0    a        1.0  2.0
-    1    b        0.0  1.0
+    Examples:
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"shop": list("aaabbb"), "x": [0, 1, 2] * 2, "y": [1, 3, 5, 0, 1, 2]})
+        >>> ols("y ~ x", table, by="shop").coef
+          shop  Intercept    x
+        0    a        1.0  2.0
+        1    b        0.0  1.0
     """
     from jaxols.frames.options import Options
 

@@ -18,8 +18,9 @@ def adjust_pvalues(pvalues: Any, method: str = "bh", *, axis: int | None = None)
         method: "bh" (Benjamini-Hochberg) bounds the false discovery rate, and "holm" the chance of any false one.
         axis: The axis along which each family lies. By default all the values are one family.
 
-    >>> adjust_pvalues([0.01, float("nan"), 0.04, 0.03])
-    array([0.03,  nan, 0.04, 0.04])
+    Examples:
+        >>> adjust_pvalues([0.01, float("nan"), 0.04, 0.03])
+        array([0.03,  nan, 0.04, 0.04])
     """
     if method not in ("bh", "holm"):
         raise ValueError(f"method must be 'bh' (Benjamini-Hochberg) or 'holm', not {method!r}.")
