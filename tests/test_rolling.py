@@ -92,6 +92,15 @@ def test_each_window_equals_fit_on_its_rows(kind):
             assert_allclose(fit.forecast[i], np.r_[NAN, predictions.diagonal(1)], rtol=1e-9)
 
 
+def test_weighted_windows_without_an_intercept(rng):
+    X, y, weights = rng.normal(size=(90, 2)), rng.normal(size=90), rng.integers(0, 9, 90) / 3
+    fit = fit_rolling(X, y, 12, min_obs=1, weights=weights, intercept=False)[11:]
+    expected = each_window(X, y, last_rows(90, 12), 1, weights=weights, intercept=False)[0][11:]
+    assert_same_fit(fit, expected, atol=1e-10)
+    scaled = X[-12:] * np.sqrt(weights[-12:, None])
+    assert_allclose([fit.cond[-1], expected.cond[-1]], np.linalg.cond(scaled / np.linalg.norm(scaled, axis=0)))
+
+
 def test_no_later_row_changes_a_digit_and_a_shared_design_gives_the_same(rng):
     x, y = rng.normal(size=300), rng.normal(size=(2, 300))
     y[1, :150] = y[0, :150]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxols.core import looks
+from jaxols.core import looks, one_loop
 from jaxols.core.chunks import Chunk, block_count, suits_kernel, take
 from jaxols.core.guard import may_skip_guard, needs_guard
 from jaxols.core.moments import moments, reads_in_place
@@ -72,7 +72,8 @@ compiled_first_look = jax.jit(first_look, static_argnames=("plan", "guarded"))
 
 def chunk_size(fits: int, elements_per_fit: int, plan: Plan) -> int:
     """The size of equal chunks whose temporaries stay near plan.chunk_elements."""
-    return math.ceil(fits / math.ceil(fits / max(plan.chunk_elements // elements_per_fit, 1)))
+    size = math.ceil(fits / math.ceil(fits / max(plan.chunk_elements // elements_per_fit, 1)))
+    return min(one_loop.filled(size), fits) if size > 8 * one_loop.WIDTH else size
 
 
 def in_chunks(function: Callable[[Array], Any], fits: int, size: int) -> Any:

@@ -6,7 +6,6 @@ arithmetic is the ordinary code, which sees vectors of 128 fits.
 
 from __future__ import annotations
 
-import contextvars
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from jaxols.core.entries import Entries
 from jaxols.core.pair import widened
 from jaxols.core.panels import Block
 from jaxols.core.rows import KERNEL_THREADS, Pass, Plan, Rows, merge
-from jaxols.core.small import in_kernel
+from jaxols.core.small import unsettled
 
 _TILE_BYTES = 640  # for each thread; measured best on an H100
 
@@ -121,9 +120,7 @@ def per_fit(function: Callable[..., Any], rows: Rows, constants: Any, results: A
             _load(ref.at[mine]) if ref.ndim == 1 else Entries.of(_load(ref.at[i, mine]) for i in range(ref.shape[0]))
             for ref in refs[len(arrays) : -len(stored)]
         ]
-        context = contextvars.copy_context()
-        context.run(in_kernel.set, True)
-        fields = context.run(function, source, jax.tree.unflatten(structure, loaded))
+        fields = unsettled(function, source, jax.tree.unflatten(structure, loaded))
         for out, field in zip(
             refs[-len(stored) :], jax.tree.leaves(fields, is_leaf=lambda field: isinstance(field, Entries)), strict=True
         ):

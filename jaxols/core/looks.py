@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxols.core import cholesky, exact, polish, small, solver
+from jaxols.core import cholesky, exact, one_loop, polish, small, solver
 from jaxols.core.moments import Sums, moments, reads_in_place
 from jaxols.core.pair import power_of_two
 from jaxols.core.rows import Plan, Source
@@ -52,7 +52,8 @@ def judged(sums: Sums, ridge: Array | None, plan: Plan, n: int, guarded: bool, i
     """judge_plain, with the batch first."""
 
     def judge(sums: Sums, ridge: Array | None) -> Solution:
-        return batch_first(judge_plain(sums, ridge, plan, n, guarded, in_place))
+        look = functools.partial(judge_plain, plan=plan, n=n, guarded=guarded, in_place=in_place)
+        return batch_first(one_loop.run(plan, look, sums, ridge))
 
     if ridge is not None:
         sums, ridge = _spread((sums, ridge))

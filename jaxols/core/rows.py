@@ -42,8 +42,8 @@ class Plan(NamedTuple):
 
     @property
     def entry_columns(self) -> int:
-        """Up to how many columns to solve entry by entry. XLA before JAX 0.11 is slow to compile many entries."""
-        return 8 if jax.__version_info__ >= (0, 11) else 4
+        """Up to how many columns to solve entry by entry. Outside one_loop, JAX 0.10 is slow to compile many."""
+        return 8 if self.platform == "cpu" or jax.__version_info__ >= (0, 11) else 4
 
     @property
     def block_rows(self) -> int:

@@ -17,8 +17,7 @@ from jaxols.core.pair import Pair
 
 Small = Any  # an Array, a Pair or Entries
 
-in_kernel = contextvars.ContextVar("in_kernel", default=False)
-"""True while a kernel is traced, where every value is computed once anyway."""
+_in_kernel = contextvars.ContextVar("in_kernel", default=False)
 
 _UNROLLED = 10  # XLA fuses a sum of slices with its neighbours, but not a reduction
 
@@ -50,9 +49,16 @@ def reciprocal(x: Small) -> Small:
 
 def settle(x: Any) -> Any:
     """Have XLA compute x once, where it would compute it again inside each of its users."""
-    if in_kernel.get():
+    if _in_kernel.get():
         return x
     return jax.tree.map(lambda a: a if is_constant(a) else lax.optimization_barrier(a), x)
+
+
+def unsettled(function: Callable, *operands: Any) -> Any:
+    """Trace function for a kernel, where every value is computed once anyway."""
+    context = contextvars.copy_context()
+    context.run(_in_kernel.set, True)
+    return context.run(function, *operands)
 
 
 def nonzero(x: Small) -> Small:

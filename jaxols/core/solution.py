@@ -106,16 +106,21 @@ def batch_last(solution: Solution) -> Solution:
 
 
 def batch_first(solution: Solution) -> Solution:
-    """Undo batch_last. What the fits share is spread over the batch, and each field gets its stored type."""
+    """Undo batch_last."""
+    return stored(solution, in_front=True)
+
+
+def stored(solution: Solution, in_front: bool) -> Solution:
+    """With each field as one array of its stored type, and what the fits share spread over the batch."""
     batch = solution.r2.shape
 
     def move(name: str, field: Small) -> Any:
         dtype = field.dtype if name == "nobs" else _OTHER_TYPES.get(name, solution.r2.dtype)
         if isinstance(field, Entries):
-            return field.stack(batch, dtype, -1)
+            return field.stack(batch, dtype, -1 if in_front else 0)
         field = jnp.asarray(field, dtype)
         field = jnp.broadcast_to(field, field.shape[: max(field.ndim - len(batch), 0)] + batch)
-        return jnp.moveaxis(field, range(-len(batch), 0), range(len(batch)))
+        return jnp.moveaxis(field, range(-len(batch), 0), range(len(batch))) if in_front else field
 
     return solution._replace(**{name: move(name, field) for name, field in fields(packed(solution)).items()})
 
@@ -189,7 +194,7 @@ def unshifted(root: Small, x_origin: Small) -> Small:
 def with_inference(solution: Solution, unit_error: Small) -> Solution:
     """Fill in stderr and r2 from the norms. The batch is last."""
     df = residual_df(solution)
-    sigma = solution.residual_norm / jnp.sqrt(small.nonzero(df))
+    sigma = solution.residual_norm * jnp.sqrt(1 / small.nonzero(df))  # XLA does not vectorise 1 / sqrt
     unexplained = solution.residual_norm / small.nonzero(solution.total_norm)
     return solution._replace(
         stderr=where((df > 0) & (solution.coef == solution.coef), sigma * unit_error, np.nan),

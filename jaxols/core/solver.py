@@ -70,7 +70,7 @@ def solve(sums: Sums, penalty: Array | None, plan: Plan, noise: float, min_obs: 
         vif = maximum(greatest((variance * x.centred)[1:]), 1.0)
     else:
         centred, constant_loss = _spans_constant(factor, zz, x, square, slack)
-        tss, vif = where(centred, tss, rounded(yy)), maximum(greatest(inflation), 1.0)
+        tss, vif = where(centred, tss, rounded(yy)), maximum(greatest(variance * x.raw[1:]), 1.0)
     df, is_shrunk = nobs - rank, cast(Any, False)
     if penalty is not None:
         df, is_shrunk = meat.ridge_df(factor, gram, penalty[first:], nobs)
@@ -207,7 +207,7 @@ def _with_null_vectors(
     # Plain floats drop only columns of zeros, each of which is its own null vector. They cannot apply the rank rule,
     # so they bound how near to it the kept columns come.
     position = small.position(len(kept))
-    root = where((position[:, None] != position) | kept, root, 1 / sqrt(slack))
+    root = where((position[:, None] != position) | kept, root, sqrt(1 / slack))  # 1 / sqrt would not vectorise
     determined = kept
     if len(kept) > len(x_origin):
         determined = where(position > 0, kept, small.every(kept[1:] | (x_origin == 0)))

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxols.core import exact, looks, pair, small
 from jaxols.core.chunks import Chunk
-from jaxols.core.entries import Entries
+from jaxols.core.entries import Entries, each
 from jaxols.core.moments import Fading, Sums, moved
 from jaxols.core.pair import Pair, exponent_above, power_of_two, rounded
 from jaxols.core.rows import Plan, Rows
@@ -49,7 +49,7 @@ class Tally(NamedTuple):
 class Loose(NamedTuple):
     """Rows that are still to be tallied, each array in its own type."""
 
-    X: Array  # (p, rows, fits)
+    X: Small  # (p, rows, fits)
     y: Array  # (rows, fits)
     weights: Array | None
     inside: Any = True  # which rows belong to the fit
@@ -60,7 +60,7 @@ class Loose(NamedTuple):
         known = self.inside & small.every(self.X == self.X) & (self.y == self.y)
         if self.weights is None:
             return known
-        finite = small.every(jnp.isfinite(self.X)) & jnp.isfinite(self.y)
+        finite = small.every(each(jnp.isfinite, self.X)) & jnp.isfinite(self.y)
         return known & (self.weights == self.weights) & (finite | (self.weights != 0))
 
     def finite(self) -> Loose:
@@ -194,15 +194,15 @@ def solve(tally: Tally, ridge: Array | None, plan: Plan, min_obs: Any = 1, can_p
 
 def in_solver_form(tally: Tally, ridge: Array | None, plan: Plan) -> Tally:
     """A plain tally of few columns as Entries, with the upper triangle of each matrix."""
-    if ridge is not None or len(tally.origin) - 1 > plan.entry_columns or isinstance(tally.gram, Entries):
+    if ridge is not None or len(tally.origin) - 1 > plan.entry_columns:
         return tally
     fading = tally.fading and tally.fading._replace(gram=small.upper(small.entries(tally.fading.gram, 2)))
     return Tally(small.upper(small.entries(tally.gram, 2)), small.entries(tally.origin), *tally[2:4], fading)
 
 
 def judge_plain(tally: Tally, ridge: Array | None, plan: Plan, min_obs: Any) -> Solution:
-    """The first look at a plain tally. The batch stays last."""
-    gram, origin, nobs, log_weight, fading, _ = settle(in_solver_form(tally, ridge, plan))
+    """The first look at a plain tally in the solver's form. The batch stays last."""
+    gram, origin, nobs, log_weight, fading, _ = settle(tally)
     if isinstance(gram, Entries):
         gram, fading = small.symmetric(gram), fading and fading._replace(gram=small.symmetric(fading.gram))
     sums = Sums.of(gram, origin[:-1], origin[-1], nobs, log_weight, fading)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ import jax
 import numpy as np
 
 from jaxols.arrays import ragged, staging
+from jaxols.core import one_loop
 from jaxols.core.cholesky import calls_lapack
 from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution
 from jaxols.estimators.extent import Extent
 from jaxols.inference.covariance import Kind
+from jaxols.ranges import lanes
 from jaxols.ranges import windows as on_device
 from jaxols.ranges.series import Clock
 from jaxols.ranges.windows import Shape, Windows
@@ -68,55 +71,71 @@ class Flat:
 def solve(each_row: EachRow, edges: np.ndarray, order: np.ndarray | None, extent: Extent, shape: Shape) -> Solution:
     """Series i is made of the rows order[edges[i]:edges[i + 1]]. start, clock and ridge are in that order already."""
     (rows, start, clock, ridge, kind), total, dtype = each_row, int(edges[-1]), shape.plan.dtype
-    size, back = _tile(total, rows.X.shape[1], shape.most)
-    stager, outputs, turn = staging.Stager(), staging.Outputs(total), staging.turns(calls_lapack(rows.X.shape[1]))
+    length = lanes.lane_length(shape.window) if start is None else 1
+    step, back = _tile(total, rows.X.shape[1], shape.most)
+    step = (one_loop.filled(math.ceil(step / length) + 1) - 1) * length
+    size, outputs = length + step, staging.Outputs(math.ceil(total / length))
+    stager, turn = staging.Stager(), staging.turns(calls_lapack(rows.X.shape[1]))
 
     def work(first: int) -> None:
-        """The tile's first window only makes the forecast for the second, which is that of the row first."""
-        stop, base = min(first + size - 1, total), first - 1 - back
+        """The tile's first lane only makes the forecast for the row first."""
+        stop, lead = min(first + step, total), first - length
+        base = lead - back
 
         def staged(slot: str, tree: Any, since: int, order: np.ndarray | None = None, pad: int = 0) -> Any:
             span = slice(max(since, 0), stop)
 
             def stage(path: Any, a: Any) -> np.ndarray:
-                buffer = stager.buffer((slot, path), (first - 1 + size - since, *a.shape[1:]), a.dtype)
+                buffer = stager.buffer((slot, path), (lead + size - since, *a.shape[1:]), a.dtype)
                 ragged.gather(a, span if order is None else order[span], buffer[span.start - since : stop - since])
                 buffer[: span.start - since] = buffer[stop - since :] = pad
                 return buffer
 
             return jax.tree.map_with_path(stage, tree)
 
-        def in_tile(positions: np.ndarray) -> Any:
-            return np.maximum(positions - base, 0).astype(np.int32)
-
-        series_start = _series_starts(edges, first - 1, size)
+        series_start = _series_starts(edges, lead, size)
         windows = Windows(
             rows=staged("rows", rows, base, order, pad=1),  # zeros would need a second look
-            series_start=in_tile(series_start),
-            start=None if start is None else in_tile(series_start + staged("start", start, first - 1)),
+            series_start=_in_tile(series_start, base),
+            start=None if start is None else _in_tile(series_start + staged("start", start, lead), base),
             halflife=staged("clock", clock, base) if extent.halflife is None else dtype.type(extent.halflife),
             min_obs=np.int32(extent.min_obs),
-            ridge=staged("ridge", ridge, first - 1),
+            ridge=staged("ridge", ridge, lead),
             kind=staged("ids", kind, base, order),
         )
         with turn:
-            solution = on_device.first_look(windows, shape)
-            if np.asarray(solution.need)[: stop - first + 1].any():
-                solution = on_device.second_look(solution, windows, shape)
-            solution = jax.block_until_ready(on_device.with_covariance(solution, windows, shape))
-        outputs.put(slice(first, stop), solution, lambda a: a[1 : stop - first + 1])
+            solution = _solve_tile(windows, shape, length, slice(length, stop - lead))
+        own = slice(first // length, math.ceil(stop / length))
+        outputs.put(own, solution, lambda a: a[1 : 1 + own.stop - own.start])
 
-    staging.in_threads(work, range(0, total, size - 1), dtype)
-    return outputs.result()
+    staging.in_threads(work, range(0, total, step), dtype)
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:total], outputs.result())
+
+
+def _solve_tile(windows: Windows, shape: Shape, length: int, wanted: slice) -> Solution:
+    """Host fields, lane by lane. Where one look is enough they are views, which NumPy puts in order as it copies."""
+    solution = on_device.first_look(windows, shape)
+    seen = jax.tree.map(lambda a: lanes.by_lane(np.asarray(a)), solution)
+    is_hard = seen.need.ravel()[wanted].any()
+    if not is_hard and windows.kind is None:
+        return seen
+    solution = on_device.in_order(solution, len(windows.series_start))
+    solution = on_device.second_look(solution, windows, shape) if is_hard else solution
+    solution = on_device.with_covariance(solution, windows, shape)
+    return jax.tree.map(lambda a: np.asarray(a).reshape(-1, length, *a.shape[1:]), solution)
 
 
 def _tile(total: int, p: int, most: int) -> tuple[int, int]:
     """The windows in a tile, and the rows before them."""
-    usual = staging.chunk_size(2**30, (p + 2) ** 2 // 2)
+    usual = staging.chunk_size(2**30, max((p + 2) ** 2 // 2, 32))
     size, whole = max(usual, 4 << (most - 1).bit_length()), max(1 << total.bit_length(), min(_SMALL_TILE, usual))
     if whole > size:
         return size, most
     return whole if whole <= _SMALL_TILE or whole > usual else usual, 0
+
+
+def _in_tile(positions: np.ndarray, base: int) -> Any:
+    return np.maximum(positions - base, 0).astype(np.int32)
 
 
 def _series_starts(edges: np.ndarray, first: int, count: int) -> np.ndarray:

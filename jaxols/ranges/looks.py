@@ -7,13 +7,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 
-from jaxols.core import driver, polish, surrogate, tally
+from jaxols.core import driver, one_loop, polish, small, surrogate, tally
+from jaxols.core.entries import Entries
 from jaxols.core.rows import Plan
 from jaxols.core.solution import Need, Solution, batch_first, batch_last, fields
+from jaxols.core.tally import Tally
 from jaxols.ranges.series import Cores, Ranges, Series, Summer, pick, positions
 
 _POLISHED_ROWS = 256  # at most, so that a series that fits exactly takes no longer with long windows
+
+
+class Solving(NamedTuple):
+    """What the first look at some ranges reads besides their tallies."""
+
+    penalty: Array | None
+    min_obs: Any
+    report: Partial
 
 
 class Job(NamedTuple):
@@ -25,7 +36,7 @@ class Job(NamedTuple):
     min_obs: Any
     most: int  # rows in a range
     plan: Plan
-    report: Callable[[Solution, Array], Solution] = lambda solution, _: solution  # for these ranges; the batch is last
+    report: Callable[..., Partial] = lambda *_: Partial(lambda same: same)  # what completes these ranges' solution
 
     @property
     def fits(self) -> int:
@@ -34,18 +45,27 @@ class Job(NamedTuple):
     def penalty(self, chosen: Array) -> Array | None:
         return None if self.ridge is None else pick(self.ridge, chosen)
 
+    def solving(self, chosen: Array, by_entry: bool) -> Solving:
+        return Solving(self.penalty(chosen), self.min_obs, self.report(chosen, by_entry))
+
     def summer(self, leaf: Any) -> Summer:
         return Summer.of(leaf, self.plan, self.most, len(self.series.X), len(self.series.y) // self.fits)
 
 
+def judged(sums: Tally, solving: Solving, plan: Plan) -> Solution:
+    return solving.report(tally.judge_plain(sums, solving.penalty, plan, solving.min_obs))
+
+
 def first_look(job: Job) -> Solution:
-    summer = job.summer(tally.plain)
+    summer, plan = job.summer(tally.plain), job.plan
     cores, size = summer.cores(job.series, job.ranges), summer.chunk_size(job.fits, len(job.series.X))
 
     def chunk(start: Array) -> Solution:
         chosen = start + positions(size)
-        sums = summer.tallies(job.series, job.ranges, cores, chosen)
-        return batch_first(job.report(tally.judge_plain(sums, job.penalty(chosen), job.plan, job.min_obs), chosen))
+        sums = small.settle(summer.tallies(job.series, job.ranges, cores, chosen))
+        sums = tally.in_solver_form(sums, job.ridge, plan)
+        solving = job.solving(chosen, isinstance(sums.origin, Entries))
+        return batch_first(one_loop.run(plan, functools.partial(judged, plan=plan), sums, solving))
 
     return driver.in_chunks(chunk, job.fits, size)
 
@@ -67,7 +87,7 @@ def second_look(job: Job, solution: Solution) -> Solution:
         exact = batch_last(tally.solve(sums, job.penalty(chosen), job.plan, job.min_obs, is_short))
         if may_polish:
             exact = lax.cond(exact.need.any(), functools.partial(_polished, job, own), lambda same: same, exact)
-        return fields(batch_first(job.report(exact, chosen)))
+        return fields(batch_first(job.report(chosen)(exact)))
 
     return driver.revisit(solution, wanted, summer.chunk_size(job.fits, len(job.series.X)), look)
 

@@ -17,7 +17,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int, Shaped
 
 from jaxols.core import driver, small, tally
+from jaxols.core.entries import Entries
 from jaxols.core.rows import Plan, Rows
+from jaxols.core.small import Small
 from jaxols.core.tally import Loose, Tally
 
 Leaf = Callable[[Loose, Plan], Tally]
@@ -44,10 +46,16 @@ class Series(NamedTuple):
         X, y, weights = lax.optimization_barrier(rows)
         return cls(X.T, y, weights, halflife)
 
-    def at(self, index: Array, inside: Any = True, now: Array | None = None) -> Loose:
+    def at(self, index: Array, inside: Any = True, now: Array | None = None, by_entry: bool = False) -> Loose:
         """The rows at these positions, faded as they are at the row now."""
-        X, y, weights = (None if a is None else pick(a, index) for a in self[:3])
-        return Loose(X, y, weights, inside, None if now is None else self.fade(index, now))  # type: ignore[arg-type]
+        weights = None if self.weights is None else pick(self.weights, index)
+        fade = None if now is None else self.fade(index, now)
+        return Loose(self.regressors(index, by_entry), pick(self.y, index), weights, inside, fade)
+
+    def regressors(self, index: Array, by_entry: bool) -> Small:
+        if not by_entry:
+            return pick(self.X, index)
+        return Entries.of(self.X.T.at[jnp.maximum(index, 0), j].get(mode="clip") for j in range(len(self.X)))
 
     def fade(self, then: Array, now: Array) -> Any:
         if self.halflife is None:

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxols.core import driver, small, surrogate
-from jaxols.core.entries import Entries
+from jaxols.core import driver, surrogate
 from jaxols.core.rows import Plan, Rows
+from jaxols.core.small import Small
 from jaxols.core.solution import Solution, batch_first, batch_last, slim
 from jaxols.inference import prediction, sandwich
 from jaxols.inference.covariance import Kind
@@ -47,12 +48,12 @@ def solve(windows: Windows, shape: Shape) -> Solution:
     """All looks in one program, which has derivatives."""
 
     def solved(windows: Windows, shape: Shape) -> Solution:
-        return second_look(first_look(windows, shape), windows, shape)
+        return second_look(in_order(first_look(windows, shape), len(windows.series_start)), windows, shape)
 
     def near_solved(windows: Windows) -> Solution:
         job = _job(windows, shape)
         solution = looks.following(job, solved(lax.stop_gradient(windows), shape._replace(full=True)))
-        return _shifted(batch_first(job.report(batch_last(solution), positions(job.fits))), 1)
+        return _shifted(batch_first(job.report(positions(job.fits))(batch_last(solution))), 1)
 
     solution = surrogate.differentiated_as(functools.partial(solved, shape=shape), near_solved)(windows)
     return with_covariance(solution, windows, shape)
@@ -60,11 +61,20 @@ def solve(windows: Windows, shape: Shape) -> Solution:
 
 @functools.partial(jax.jit, static_argnames="shape")
 def first_look(windows: Windows, shape: Shape) -> Solution:
+    """In lanes. Each calendar window is a lane of its own."""
     job = _job(windows, shape)
-    counts_rows = windows.start is None
-    return _shifted(
-        lanes.first_look(job, shape.window, windows.series_start) if counts_rows else looks.first_look(job), 1
-    )
+    if windows.start is None:
+        solution = lanes.first_look(job, shape.window, windows.series_start)
+    else:
+        solution = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1)[None, None], looks.first_look(job))
+    made = solution.forecast
+    assert made is not None
+    return solution._replace(forecast=jnp.concatenate([jnp.roll(made[:, -1:], 1), made[:, :-1]], 1))
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def in_order(in_lanes: Solution, count: int) -> Solution:
+    return jax.tree.map(lambda a: lanes.by_lane(a).reshape(-1, *a.shape[2:-1])[:count], in_lanes)
 
 
 @functools.partial(jax.jit, static_argnames="shape", donate_argnames="solution")
@@ -106,14 +116,13 @@ def _job(windows: Windows, shape: Shape) -> looks.Job:
     stop, start = skipped + 1 + positions(count), windows.series_start if windows.start is None else windows.start
     start = start if shape.window is None else jnp.maximum(start, stop - shape.window)
 
-    def report(solution: Solution, chosen: Array) -> Solution:
-        def value(row: Array) -> Array:
-            x = pick(series.X, row)
-            return prediction.at_one_row(solution, small.entries(x) if isinstance(solution.coef, Entries) else x)
-
+    def report(chosen: Array, by_entry: bool = False) -> Partial:
         goes_on = (chosen + 1 < count) & (pick(windows.series_start, chosen + 1) <= skipped + chosen)
-        forecast = jnp.where(goes_on, value(skipped + chosen + 1), np.nan)
-        solution = solution._replace(fitted=value(skipped + chosen), forecast=forecast)
+        return Partial(with_values, [series.regressors(skipped + chosen + i, by_entry) for i in (0, 1)], goes_on)
+
+    def with_values(rows: list[Small], goes_on: Array, solution: Solution) -> Solution:
+        fitted, forecast = (prediction.at_one_row(solution, x) for x in rows)
+        solution = solution._replace(fitted=fitted, forecast=jnp.where(goes_on, forecast, np.nan))
         return solution if shape.full or windows.kind is not None else slim(solution)
 
     return looks.Job(series, Ranges(start, stop), windows.ridge, windows.min_obs, shape.most, shape.plan, report)
