@@ -67,3 +67,13 @@ def test_regressors_broadcast_by_name_and_learn_in_each_cell(rng):
 def test_bad_calls(rng, options, message):
     with pytest.raises(ValueError, match=message):
         ols("temp ~ time", climate(rng), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 5}])
+def test_editing_a_result_does_not_change_the_fit(rng, options):
+    result = ols("temp ~ time", climate(rng), dim="time", **options)
+    for dataset, names in [(result.to_xarray, ["estimate", "r2"]), (result.augment, ["fitted"])]:
+        edited, before = dataset(), dataset().copy(deep=True)
+        for name in names:
+            edited[name] *= 3650
+        xr.testing.assert_identical(dataset(), before)

@@ -112,6 +112,7 @@ def test_no_later_row_changes_a_digit_and_a_shared_design_gives_the_same(rng):
     on_device = fit_rolling(jnp.float32(x), y, 5).coef
     assert isinstance(on_device, jax.Array)
     assert_allclose(on_device, fit.coef, atol=1e-4)
+    assert_allclose(jax.jit(lambda scale: scale * fit_rolling(x, y, 5).coef)(1.0), fit.coef, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -293,3 +293,14 @@ def test_importing_jaxols_imports_no_table_or_plotting_library():
     libraries = {"pandas", "narwhals", "formulaic", "pyarrow", "matplotlib"}
     code = "import jaxols, sys; jaxols.fit, jaxols.ols, jaxols.plot.fits; print(*sys.modules)"
     assert not libraries & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 5}])
+def test_editing_a_result_table_does_not_change_the_fit(options):
+    _, x, y, _ = base()
+    result = ols("y ~ x", pd.DataFrame({"x": x, "y": y}), **options)
+    for table in (lambda: result.coef, result.tidy, result.glance, result.augment):
+        edited = table()
+        before = edited.copy()
+        edited.loc[:, edited.select_dtypes(float).columns.difference(["y"])] = 7.0
+        pd.testing.assert_frame_equal(table(), before)

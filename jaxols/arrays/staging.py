@@ -49,8 +49,9 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class Outputs:
     """Host arrays that the results of chunks fill. The first chunk, which sets their types, must come alone."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, count: int, outermost: int | None = None) -> None:
+        """An array that has the axis outermost lies in memory as if that came first."""
+        self._count, self._outermost = count, outermost
         self._arrays: list[np.ndarray] = []
         self._structure: Any = None
 
@@ -58,13 +59,17 @@ class Outputs:
         leaves, structure = jax.tree.flatten(results)
         parts = [wanted(np.asarray(leaf)) for leaf in leaves]
         if self._structure is None:
-            self._arrays = [aligned_empty((self._count, *part.shape[1:]), part.dtype) for part in parts]
+            self._arrays = [self._empty([self._count, *part.shape[1:]], part.dtype) for part in parts]
             self._structure = structure
         for array, part in zip(self._arrays, parts, strict=True):
             array[where] = part
 
     def result(self) -> Any:
         return jax.tree.unflatten(self._structure, self._arrays)
+
+    def _empty(self, shape: list[int], dtype: np.dtype) -> np.ndarray:
+        axis = self._outermost if self._outermost is not None and self._outermost < len(shape) else 0
+        return np.moveaxis(aligned_empty((shape.pop(axis), *shape), dtype), 0, axis)
 
 
 def is_host_work(operands: Any) -> bool:
@@ -147,17 +152,6 @@ def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> 
         with ThreadPoolExecutor(min(cores() + 1, _MAX_THREADS)) as pool:
             results += pool.map(run, items[1:])
     return results
-
-
-def columns_of(a: np.ndarray) -> np.ndarray:
-    """a.T as a contiguous array, read once."""
-    out, step = np.empty(a.shape[::-1], a.dtype), max(2**16 // a.shape[1], 1)
-
-    def work(start: int) -> None:
-        out[:, start : start + step] = a[start : start + step].T
-
-    in_threads(work, range(0, len(a), step), a.dtype)
-    return out
 
 
 def take(a: np.ndarray, batch: tuple[int, ...], fits: slice | np.ndarray) -> np.ndarray:

@@ -23,6 +23,13 @@ from jaxols.ranges.windows import Shape, Windows
 
 _SMALL_TILE = 2**11  # windows
 
+# Tiles run side by side already, so XLA would only lose time by sharing each step out among its own threads.
+_first_look = jax.jit(
+    on_device.first_look,
+    static_argnames="shape",
+    compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+)
+
 
 class EachRow(NamedTuple):
     """All that has an entry for each row."""
@@ -68,13 +75,23 @@ class Flat:
         return series.reshape((last - first) * n, *self.shape[1:])[rows.start - first * n : rows.stop - first * n]
 
 
-def solve(each_row: EachRow, edges: np.ndarray, order: np.ndarray | None, extent: Extent, shape: Shape) -> Solution:
-    """Series i is made of the rows order[edges[i]:edges[i + 1]]. start, clock and ridge are in that order already."""
+def solve(
+    each_row: EachRow,
+    edges: np.ndarray,
+    order: np.ndarray | None,
+    extent: Extent,
+    shape: Shape,
+    by_column: bool = False,
+) -> Solution:
+    """Series i is made of the rows order[edges[i]:edges[i + 1]]. start, clock and ridge are in that order already.
+
+    With by_column, each coefficient's values lie together in memory, as a table wants them.
+    """
     (rows, start, clock, ridge, kind), total, dtype = each_row, int(edges[-1]), shape.plan.dtype
     length = lanes.lane_length(shape.window) if start is None else 1
     step, back = _tile(total, rows.X.shape[1], shape.most)
     step = (one_loop.filled(math.ceil(step / length) + 1) - 1) * length
-    size, outputs = length + step, staging.Outputs(math.ceil(total / length))
+    size, outputs = length + step, staging.Outputs(math.ceil(total / length), 2 if by_column else None)
     stager, turn = staging.Stager(), staging.turns(calls_lapack(rows.X.shape[1]))
 
     def work(first: int) -> None:
@@ -93,11 +110,13 @@ def solve(each_row: EachRow, edges: np.ndarray, order: np.ndarray | None, extent
 
             return jax.tree.map_with_path(stage, tree)
 
-        series_start = _series_starts(edges, lead, size)
+        series_start, lengths = _series(edges, lead, size)
         windows = Windows(
             rows=staged("rows", rows, base, order, pad=1),  # zeros would need a second look
-            series_start=_in_tile(series_start, base),
-            start=None if start is None else _in_tile(series_start + staged("start", start, lead), base),
+            series_start=_in_tile(series_start, base).repeat(lengths),
+            start=None
+            if start is None
+            else _in_tile(series_start.repeat(lengths) + staged("start", start, lead), base),
             halflife=staged("clock", clock, base) if extent.halflife is None else dtype.type(extent.halflife),
             min_obs=np.int32(extent.min_obs),
             ridge=staged("ridge", ridge, lead),
@@ -114,7 +133,7 @@ def solve(each_row: EachRow, edges: np.ndarray, order: np.ndarray | None, extent
 
 def _solve_tile(windows: Windows, shape: Shape, length: int, wanted: slice) -> Solution:
     """Host fields, lane by lane. Where one look is enough they are views, which NumPy puts in order as it copies."""
-    solution = on_device.first_look(windows, shape)
+    solution = _first_look(windows, shape)
     seen = jax.tree.map(lambda a: lanes.by_lane(np.asarray(a)), solution)
     is_hard = seen.need.ravel()[wanted].any()
     if not is_hard and windows.kind is None:
@@ -138,8 +157,8 @@ def _in_tile(positions: np.ndarray, base: int) -> Any:
     return np.maximum(positions - base, 0).astype(np.int32)
 
 
-def _series_starts(edges: np.ndarray, first: int, count: int) -> np.ndarray:
-    """Where the series of each of so many rows begins. Rows beyond either end are each a series of their own."""
+def _series(edges: np.ndarray, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where the series of so many rows begin, and how many of the rows each has. No row beyond the ends joins one."""
     low, high = np.searchsorted(edges, [first, first + count - 1], "right")
     starts = np.r_[edges[low - 1] if low else first, edges[low:high], np.arange(edges[-1] + 1, first + count)]
-    return np.repeat(starts, np.diff(np.maximum(starts, first), append=first + count))
+    return starts, np.diff(np.maximum(starts, first), append=first + count)

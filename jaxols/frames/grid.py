@@ -164,8 +164,9 @@ class GridResults(Results):
     def to_xarray(self, level: float = 0.95) -> xr.Dataset:
         fit, dims, dataset = self.fit, self._dims + ("response",) * (len(self.responses) > 1), self._grid.dataset
         figures = results.fit_figures(fit) | {"status": np.array(STATUS_NAMES, object)[fit.status]}
-        variables = {name: ((*dims, "term"), a) for name, a in results.term_figures(fit, level).items()}
-        variables |= {name: (dims, a) for name, a in figures.items()}
+        # Copies, so that changing the Dataset cannot change the fit.
+        variables = {name: ((*dims, "term"), np.array(a)) for name, a in results.term_figures(fit, level).items()}
+        variables |= {name: (dims, np.array(a)) for name, a in figures.items()}
         coords = {name: coord for name, coord in dataset.coords.items() if set(coord.dims) <= set(self._dims)}
         coords |= {"term": self.terms} | ({"response": self.responses} if len(self.responses) > 1 else {})
         return xr.Dataset(variables, coords, {"formula": self._design.formula.text})
@@ -231,7 +232,9 @@ class GridResults(Results):
 
     def _assigned(self, grid: Grid, columns: dict[str, list]) -> xr.Dataset:
         named = self._named(columns)
-        return grid.dataset.assign({unused(name, grid.dataset.variables): (grid.dims, a) for name, a in named.items()})
+        return grid.dataset.assign(
+            {unused(name, grid.dataset.variables): (grid.dims, a.copy()) for name, a in named.items()}
+        )
 
 
 def _solver(grid: Grid, options: Options, intercept: bool) -> Any:

@@ -26,7 +26,9 @@ def with_columns(frame: Frame | None, columns: Mapping[str, Any], backend: Any) 
         if isinstance(values, tuple):
             new[name] = nw.maybe_reset_index(nw.new_series(name, values[0], nw.String, backend=backend)[values[1]])
         else:
-            new[name] = nw.new_series(name, np.ascontiguousarray(values), backend=backend)
+            # The other tables never write to an array that they were given.
+            own = np.array(values, order="C", copy=backend.is_pandas() or None)
+            new[name] = nw.new_series(name, own, backend=backend)
     if frame is not None and frame.implementation.is_pandas():  # by position, whatever the index holds
         pd, old = nw.get_native_namespace(frame), frame.to_native()
         more = pd.DataFrame({name: series.to_native().array for name, series in new.items()}, old.index, copy=False)

@@ -12,7 +12,7 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from jaxols.arrays import ragged, staging
+from jaxols.arrays import ragged
 from jaxols.arrays.ragged import Columns, Layout
 from jaxols.core.rows import Rows
 from jaxols.core.solution import Solution, Status
@@ -57,7 +57,7 @@ class Results(abc.ABC):
     @property
     def coef(self) -> Any:
         """The keys, and a column for each term."""
-        columns = staging.columns_of(self._fits.coef.reshape(-1, len(self.terms)))
+        columns = self._fits.coef.reshape(-1, len(self.terms)).T
         return self._table(dict(zip(self.terms, columns, strict=True)))
 
     def tidy(self, level: float = 0.95) -> Any:

@@ -43,7 +43,7 @@ class WindowResults(TableResults):
         extent, ridge = self._options.extent(len(self.terms)), inputs.as_penalties(self._options.ridge, (n,))
         each_row = tiles.EachRow(jax.tree.map(ragged.readable, rows), start, clock, inputs.cast(ridge, FLOAT64), kind)
         shape = extent.shape(longest, kind, self._options.full, plan)
-        return tiles.solve(each_row, np.append(layout.start, n), layout.order, extent, shape)
+        return tiles.solve(each_row, np.append(layout.start, n), layout.order, extent, shape, by_column=True)
 
     def _fitted(self, fits: Fit) -> np.ndarray:
         return self._unordered(fits.fitted)

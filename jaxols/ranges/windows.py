@@ -59,7 +59,6 @@ def solve(windows: Windows, shape: Shape) -> Solution:
     return with_covariance(solution, windows, shape)
 
 
-@functools.partial(jax.jit, static_argnames="shape")
 def first_look(windows: Windows, shape: Shape) -> Solution:
     """In lanes. Each calendar window is a lane of its own."""
     job = _job(windows, shape)
