@@ -73,7 +73,7 @@ compiled_first_look = jax.jit(first_look, static_argnames=("plan", "guarded"))
 def chunk_size(fits: int, elements_per_fit: int, plan: Plan) -> int:
     """The size of equal chunks whose temporaries stay near plan.chunk_elements."""
     size = math.ceil(fits / math.ceil(fits / max(plan.chunk_elements // elements_per_fit, 1)))
-    return min(one_loop.filled(size), fits) if size > 8 * one_loop.WIDTH else size
+    return min(one_loop.filled(size), fits)
 
 
 def in_chunks(function: Callable[[Array], Any], fits: int, size: int) -> Any:

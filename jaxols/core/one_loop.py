@@ -42,8 +42,8 @@ def run(plan: Plan, function: Callable, *operands: Any) -> Any:
 
 
 def filled(count: int) -> int:
-    """The next multiple of WIDTH."""
-    return -(-count // WIDTH) * WIDTH
+    """The next multiple of WIDTH, unless that would add much."""
+    return -(-count // WIDTH) * WIDTH if count > 2 * WIDTH else count
 
 
 def _mapped(on_scalars: Any, arrays: list[Array]) -> list[Array]:

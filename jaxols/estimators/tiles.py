@@ -111,12 +111,11 @@ def solve(
             return jax.tree.map_with_path(stage, tree)
 
         series_start, lengths = _series(edges, lead, size)
+        starts = None if start is None else _in_tile(series_start.repeat(lengths) + staged("start", start, lead), base)
         windows = Windows(
             rows=staged("rows", rows, base, order, pad=1),  # zeros would need a second look
             series_start=_in_tile(series_start, base).repeat(lengths),
-            start=None
-            if start is None
-            else _in_tile(series_start.repeat(lengths) + staged("start", start, lead), base),
+            start=starts,
             halflife=staged("clock", clock, base) if extent.halflife is None else dtype.type(extent.halflife),
             min_obs=np.int32(extent.min_obs),
             ridge=staged("ridge", ridge, lead),
