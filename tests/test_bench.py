@@ -32,3 +32,16 @@ def test_a_report_and_its_overlay_with_one_from_another_machine(tmp_path, monkey
     )
     assert "beats the CPU from 100 fits with the data on it, and at no size tried with the transfer" in both.output
     assert (tmp_path / "both.png").stat().st_size > 5000
+
+
+def test_a_report_of_format_1_opens_whole(tmp_path):
+    (tmp_path / "saved.json").write_text(
+        """{"format": 1, "versions": {"jaxols": "0.2.0", "jax": "0.12.2"},
+        "devices": {"cpu": "x86_64, 2 cores", "gpu": null, "tpu": null}, "copy_gb_per_s": {"cpu": 19.997},
+        "cases": [{"backend": "cpu", "dtype": "float32", "fits": 10, "rows": 100, "columns": 4, "first_s": 0.64065,
+        "steady_s": 0.00036039, "from_host_s": 0.0008411, "fits_per_s": 27748.1, "gb_per_s": 0.055496,
+        "share_of_copy": 0.0027752, "digits": 6.1643, "speedup": 1.0}]}"""
+    )
+    printed = CliRunner().invoke(cli.app, ["bench", str(tmp_path / "saved.json")], catch_exceptions=False).output
+    assert "cpu: x86_64, 2 cores; a copy moves 20 GB/s" in printed
+    assert "cpu float32 10 100 4 0.64 0.36 27,748 0.1 0% 0.84 1.0 6.2" in " ".join(printed.split())
