@@ -183,3 +183,8 @@ def test_standard_input_in_a_process_of_its_own():
     assert f"{smf.ols('y ~ x', FRAME).fit().params.x:.5g}" in good.stdout
     assert "1 row was left out: 1 with no value of y." in good.stdout
     assert (good.returncode, good.stderr, bad.returncode, bad.stderr.count("\n")) == (0, "", 1, 1)
+
+
+def test_amounts_with_the_digits_of_a_date_stay_numbers(run):
+    tidy = run("x,y\n20240131.12,1\n20240132.12,3\n20240134.12,7\n", "y ~ x")
+    assert_allclose(tidy.estimate[1], 2, rtol=1e-7)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import itertools
+import re
 
 import pyarrow as pa
 
@@ -19,18 +20,19 @@ _BY_ORDER = {
     for order, (first, second) in {"dmy": ("%d", "%m"), "mdy": ("%m", "%d")}.items()
 } | {"ymd": ["%y-%m-%d", "%y/%m/%d"]}
 _CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z", " %H:%M:%S %Z"]
+_NUMBER = re.compile(r"[+-]?[\d,]*\.?[\d,]*([eE][+-]?\d+)?")  # fromisoformat would take 20240131.12 for noon
 
 
 def forms(cell: str, order: str | None) -> list[str]:
     """Every way to read this cell. order is "dmy", "mdy" or "ymd", if the user has said."""
-    if not 6 <= len(cell) <= 60 or sum(map(str.isdigit, cell)) < 3 or cell.isdigit():
+    if not 6 <= len(cell) <= 60 or sum(map(str.isdigit, cell)) < 3 or _NUMBER.fullmatch(cell):
         return []
     with contextlib.suppress(ValueError):
         datetime.datetime.fromisoformat(cell)
         return [ISO]
     days = _IN_ANY_COUNTRY + (_BY_ORDER[order] if order else [*_BY_ORDER["dmy"], *_BY_ORDER["mdy"], "%y-%m-%d"])
     found = []
-    for day, clock in itertools.product(days, _CLOCKS):
+    for day, clock in itertools.product(days, _CLOCKS if ":" in cell else [""]):
         with contextlib.suppress(ValueError):
             datetime.datetime.strptime(cell, day + clock)
             found.append(day)

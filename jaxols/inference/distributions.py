@@ -7,10 +7,9 @@ take a fixed number of steps, so they vectorise and have derivatives by the degr
 import math
 from fractions import Fraction
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import erfc, ndtri
+from jax.scipy.special import erfc
 
 _SHIFT, _TERMS, _NEWTON_STEPS = 9, 8, 5
 
@@ -45,10 +44,13 @@ def t_critical(alpha: Array, df: Array) -> Array:
 
     def newton(_: int, w: Array) -> Array:
         # The tail is log-concave in w, so these steps close in from one side.
-        p, slope = jax.jvp(lambda w: _tail(w, a)[0], (w,), (jnp.ones_like(w),))
+        p, inverse_beta = _tail(w, a)
+        slope = -2 * w * inverse_beta * jnp.exp(-a * w**2) / jnp.sqrt(-jnp.expm1(-(w**2)))
         return w - jnp.log(p / alpha) * p / slope
 
-    w = lax.fori_loop(0, _NEWTON_STEPS, newton, -ndtri(alpha / 2) / jnp.sqrt(2 * jnp.maximum(a - 0.25, a * 0.75)))
+    # From the normal quantile, or a bound on it where 1 - alpha rounds to 1.
+    normal = lax.stop_gradient(jnp.minimum(lax.erf_inv(1 - alpha), jnp.sqrt(-jnp.log(alpha))))
+    w = lax.fori_loop(0, _NEWTON_STEPS, newton, normal / jnp.sqrt(jnp.maximum(a - 0.25, a * 0.75)))
     return jnp.where(df > 0, jnp.sqrt(2 * a * jnp.expm1(w**2)), jnp.nan)
 
 
