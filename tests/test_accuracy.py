@@ -108,3 +108,11 @@ def test_int32_timestamps_in_float32(rng):
     fit = jaxols.fit_line(jax.numpy.asarray(1_700_000_000 + steps, np.int32), jax.numpy.asarray(y))
     assert fit.coef.dtype == np.float32
     np.testing.assert_allclose(fit.coef[1], np.polyfit(steps, y.astype(float), 1)[0], rtol=1e-5)
+
+
+def test_ok_is_a_promise_where_huge_terms_cancel_to_a_nearly_exact_fit(rng):
+    problems = [hard_problem(rng, 30, 3, c, noise=0, outlier=1e3, kind="weak") for c in np.geomspace(1e7, 1e11, 256)]
+    X, y = map(np.stack, zip(*problems, strict=True))
+    fit = jaxols.fit(X, y)
+    assert (fit.status[fit.cond < 5e8] == Status.OK).all()
+    assert_promise(fit, X, y)

@@ -18,9 +18,9 @@ from jaxols.core.pair import Pair, exponent_above, power_of_two
 from jaxols.core.panels import Block, per_panel, row_sum
 from jaxols.core.rows import Pass, Plan, Source
 from jaxols.core.small import settle, total, where
-from jaxols.core.solution import Need, Solution, refreshed
+from jaxols.core.solution import Need, Solution, Status, code, refreshed
 
-CHANGES = ("coef", "shifted_coef", "stderr", "r2", "residual_norm", "need")
+CHANGES = ("coef", "shifted_coef", "stderr", "r2", "residual_norm", "status", "need")
 
 _HEADROOM = 3  # bits by which the residual's grid is coarser than a column's, so that every product is bounded
 
@@ -164,4 +164,22 @@ def _step(solution: Solution, plan: Plan, grid: _Grid, start: _Start, totals: li
         root=root,
         need=jnp.zeros_like(solution.need),
     )
-    return refreshed(solution)
+    # Each residual has the rounding of its rest, and rss has that of the part which is subtracted from it.
+    eps, unit = float(jnp.finfo(plan.dtype).eps), start.unit * root_weight
+    row_error = grid.to_grid[0] * (eps * 2.0 ** (grid_bits(plan.dtype) - 1)) * unit
+    rounded_rows = jnp.sqrt(solution.nobs.astype(plan.dtype)) * (plan.dtype == np.float64)  # see whole_totals
+    gradient_error = eps * abs(gradient) + rounded_rows * (root_weight / up / grid.scale[first:-1])
+    slip = settle(total(abs(root) * gradient_error[:, None]))
+    drift = (jnp.sqrt(rss + total(slip * (2 * abs(uncorrelated) + slip))) - jnp.sqrt(rss)) * unit
+    status = code(_is_resolved(solution, plan, row_error, drift), solution.status, Status.ILL_CONDITIONED)
+    return refreshed(solution._replace(status=status))
+
+
+def _is_resolved(solution: Solution, plan: Plan, row_error: Array, drift: Array) -> Array:
+    """Whether the error of the residual norm is small beside it, or no more than y's own rounding."""
+    norms = power_of_two(solution.exponent, plan.dtype)
+    y_norm = jnp.maximum(solution.total_norm, abs(solution.origin[-1]) * norms[0] / 2 - norms[-1])
+    all_rows = row_error * (1 + jnp.sqrt(solution.nobs.astype(plan.dtype)) / 4)
+    is_small = row_error + drift <= solver.promise(plan.dtype)[1] * solution.residual_norm
+    is_rounding = all_rows + drift <= 4 * jnp.finfo(plan.dtype).eps * y_norm
+    return is_small | is_rounding | (solution.nobs <= solution.rank)
