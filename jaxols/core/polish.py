@@ -18,7 +18,7 @@ from jaxols.core.pair import Pair, exponent_above, power_of_two
 from jaxols.core.panels import Block, per_panel, row_sum
 from jaxols.core.rows import Pass, Plan, Source
 from jaxols.core.small import settle, total, where
-from jaxols.core.solution import Need, Solution, Status, code, refreshed
+from jaxols.core.solution import Need, Solution, Status, refreshed
 
 CHANGES = ("coef", "shifted_coef", "stderr", "r2", "residual_norm", "status", "need")
 
@@ -171,7 +171,7 @@ def _step(solution: Solution, plan: Plan, grid: _Grid, start: _Start, totals: li
     gradient_error = eps * abs(gradient) + rounded_rows * (root_weight / up / grid.scale[first:-1])
     slip = settle(total(abs(root) * gradient_error[:, None]))
     drift = (jnp.sqrt(rss + total(slip * (2 * abs(uncorrelated) + slip))) - jnp.sqrt(rss)) * unit
-    status = code(_is_resolved(solution, plan, row_error, drift), solution.status, Status.ILL_CONDITIONED)
+    status = jnp.where(_is_resolved(solution, plan, row_error, drift), solution.status, Status.ILL_CONDITIONED.value)
     return refreshed(solution._replace(status=status))
 
 
