@@ -133,10 +133,9 @@ def solve(
 def _solve_tile(windows: Windows, shape: Shape, length: int, wanted: slice) -> Solution:
     """Host fields, lane by lane. Where one look is enough they are views, which NumPy puts in order as it copies."""
     solution = _first_look(windows, shape)
-    seen = jax.tree.map(lambda a: lanes.by_lane(np.asarray(a)), solution)
-    is_hard = seen.need.ravel()[wanted].any()
+    is_hard = lanes.by_lane(np.asarray(solution.need)).ravel()[wanted].any()
     if not is_hard and windows.kind is None:
-        return seen
+        return jax.tree.map(lambda a: lanes.by_lane(np.asarray(a)), solution)
     solution = on_device.in_order(solution, len(windows.series_start))
     solution = on_device.second_look(solution, windows, shape) if is_hard else solution
     solution = on_device.with_covariance(solution, windows, shape)

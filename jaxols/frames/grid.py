@@ -173,7 +173,7 @@ class GridResults(Results):
 
     def augment(self) -> xr.Dataset:
         if self._options.has_windows:
-            fitted, forecast = ([getattr(fit, name) for fit in self._each()] for name in ("fitted", "forecast"))
+            fitted, forecast = ([getattr(fit, name).copy() for fit in self._each()] for name in ("fitted", "forecast"))
         else:
             fitted, forecast = [_predicted(fit, self._X) for fit in self._each()], []
         resid = [y - own for y, own in zip(self._y, fitted, strict=True)]
@@ -232,9 +232,7 @@ class GridResults(Results):
 
     def _assigned(self, grid: Grid, columns: dict[str, list]) -> xr.Dataset:
         named = self._named(columns)
-        return grid.dataset.assign(
-            {unused(name, grid.dataset.variables): (grid.dims, a.copy()) for name, a in named.items()}
-        )
+        return grid.dataset.assign({unused(name, grid.dataset.variables): (grid.dims, a) for name, a in named.items()})
 
 
 def _solver(grid: Grid, options: Options, intercept: bool) -> Any:
