@@ -45,7 +45,7 @@ def t_critical(alpha: Array, df: Array) -> Array:
     def newton(_: int, w: Array) -> Array:
         # The tail is log-concave in w, so these steps close in from one side.
         p, inverse_beta = _tail(w, a)
-        slope = -2 * w * inverse_beta * jnp.exp(-a * w**2) / jnp.sqrt(-jnp.expm1(-(w**2)))
+        slope = -2 * w * inverse_beta * jnp.exp(-a * w**2) * jnp.sqrt(-1 / jnp.expm1(-(w**2)))  # 1 / sqrt is slow
         return w - jnp.log(p / alpha) * p / slope
 
     # From the normal quantile, or a bound on it where 1 - alpha rounds to 1.
