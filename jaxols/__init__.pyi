@@ -1,5 +1,4 @@
 from . import plot as plot
-from .core.solution import Status as Status
 from .diagnostics import Diagnostics as Diagnostics
 from .diagnostics import diagnose as diagnose
 from .estimators.batched import fit as fit
@@ -15,6 +14,7 @@ from .inference.covariance import HAC as HAC
 from .inference.covariance import Cluster as Cluster
 from .inference.multiple import adjust_pvalues as adjust_pvalues
 from .result import Fit as Fit
+from .solve.solution import Status as Status
 from .verification import Verification as Verification
 from .verification import loss as loss
 from .verification import verify as verify

@@ -14,14 +14,14 @@ from jax import Array, lax
 from jax.scipy.special import gammaincc
 from jaxtyping import Float
 
-from jaxols.core import derivative
-from jaxols.core.design import Design
-from jaxols.core.rows import Problem, Rows
-from jaxols.core.small import nonzero
-from jaxols.core.solution import Solution, has_estimates, residual_df
+from jaxols.core.matrices import nonzero
+from jaxols.core.rows import Plan, Problem, Rows
+from jaxols.derivatives import implicit
+from jaxols.derivatives.design import Design
 from jaxols.inference import classical
 from jaxols.inference.sandwich import least_residual_share
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution, has_estimates, residual_df
 
 
 class BreuschPagan(NamedTuple):
@@ -163,7 +163,7 @@ def _breusch_pagan(solution: Solution, rows: Rows) -> BreuschPagan:
     """The test of whether the variance of the residuals changes with X."""
     influence = _Influence.of(solution, rows)
     squares = jnp.where(influence.design.weight > 0, influence.whitened(solution) ** 2, math.nan)
-    second = derivative.solve(Problem(Rows(rows.X, squares)), True, squares.dtype)
+    second = implicit.solve(Problem(Rows(rows.X, squares)), Plan.of(True, squares.dtype, rows.X.dtype))
     df = jnp.maximum(second.rank - 1, 0).astype(squares.dtype)
     defined = (df > 0) & ~jnp.isnan(second.r2)
     statistic = jnp.where(defined, second.nobs * jnp.maximum(second.r2, 0), 1)

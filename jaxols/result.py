@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,11 +13,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxols.arrays import inputs, staging
-from jaxols.core.cholesky import calls_lapack
+from jaxols.backends import host
+from jaxols.backends.host import Deferred
 from jaxols.core.rows import Rows
-from jaxols.core.solution import Solution, Status, has_estimates
 from jaxols.inference import classical, hypotheses, prediction
 from jaxols.inference.covariance import Kind
+from jaxols.solve.cholesky import calls_lapack
+from jaxols.solve.solution import Solution, Status, has_estimates
 from jaxols.summary import Summary, status_counts, summarise
 
 Array = Any  # a JAX array or a NumPy one
@@ -26,14 +28,14 @@ _MANY_FITS = 2**13
 
 
 def _stored(name: str, doc: str) -> Any:
-    return property(lambda self: _plain(getattr(self._solution, name)), doc=doc)
+    return property(lambda self: _plain(self._field(name)), doc=doc)
 
 
 def _plain(value: Array) -> Array:
     return value[()] if isinstance(value, np.ndarray) else value
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit:
     """A batch of fitted regressions: a frozen pytree whose fields have the batch shape in front.
@@ -41,18 +43,18 @@ class Fit:
     `fit[i]` indexes the batch. Whatever can be derived is computed when it is read.
     """
 
-    _solution: Solution
-    intercept: bool = field(metadata={"static": True})
+    _solved: Solution | Deferred
+    intercept: bool
     """Whether the first coefficient is an intercept that jaxols added."""
-    _cov_name: str = field(metadata={"static": True})
-    _is_ridge: bool = field(metadata={"static": True})
-    _is_line: bool = field(default=False, metadata={"static": True})
-    _columns: tuple | None = field(default=None, metadata={"static": True})  # if X was a data frame
+    _cov_name: str
+    _is_ridge: bool
+    _is_line: bool = False
+    _columns: tuple | None = None  # if X was a data frame
 
     @classmethod
     def of(
         cls,
-        solution: Solution,
+        solution: Solution | Deferred,
         intercept: bool,
         kind: Kind | None,
         ridge: Any = None,
@@ -61,6 +63,18 @@ class Fit:
     ) -> Fit:
         columns = None if line else inputs.column_names(X)
         return cls(solution, intercept, "classical" if kind is None else kind.name, ridge is not None, line, columns)
+
+    def tree_flatten_with_keys(self) -> tuple[tuple, tuple]:
+        static = self.intercept, self._cov_name, self._is_ridge, self._is_line, self._columns
+        return ((jax.tree_util.GetAttrKey("_solution"), self._solution),), static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple, children: Sequence[Solution]) -> Fit:
+        return cls(children[0], *static)
+
+    @property
+    def _solution(self) -> Solution:
+        return host.whole(self._solved)
 
     coef = _stored("coef", "The coefficients, (..., k), with the intercept first. NaN where not determined.")
     stderr = _stored("stderr", "Their standard errors, (..., k).")
@@ -73,7 +87,7 @@ class Fit:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the batch."""
-        return self._solution.status.shape
+        return self.status.shape
 
     @property
     def fitted(self) -> Float[Array, "*batch"]:
@@ -88,7 +102,7 @@ class Fit:
     @property
     def df_resid(self) -> Array:
         """nobs - rank; under a ridge penalty or fading, the effective number, which is a float."""
-        return self.nobs - self.rank if self._solution.effective_df is None else _plain(self._solution.effective_df)
+        return self.nobs - self.rank if (df := self._field("effective_df")) is None else _plain(df)
 
     @property
     def df_test(self) -> Float[Array, "*batch"]:
@@ -238,15 +252,16 @@ class Fit:
             text = f"Fit(coef={coef}, nobs={self.nobs}, {Status(int(status)).name})"
         return "\n".join([text, *self._hints()])
 
+    def _field(self, name: str) -> Array:
+        return self._solved.field(name) if isinstance(self._solved, Deferred) else getattr(self._solved, name)
+
     def _hints(self) -> list[str]:
         good = has_estimates(np.asarray(self._solution.status))
         if not self.intercept or self._solution.root is None or not good.any():
             return []
-        origin, exponent, kept = (
-            np.asarray(getattr(self._solution, name))[good] for name in ("origin", "exponent", "kept")
-        )
-        is_flat = exponent[:, 1:-1] - exponent[:, :1] < np.frexp(origin[:, :-1])[1] - 52
-        is_constant = (~kept[:, 1:] & (origin[:, :-1] != 0) & is_flat).all(0)
+        origin, exponent, kept = (np.asarray(self._field(name))[good] for name in ("x_origin", "exponent", "kept"))
+        is_flat = exponent[:, 1:] - exponent[:, :1] < np.frexp(origin)[1] - 52
+        is_constant = (~kept[:, 1:] & (origin != 0) & is_flat).all(0)
         return ["X has a constant column of its own: pass intercept=False."] if is_constant.any() else []
 
     def _of_windows(self, name: str) -> Array:
@@ -264,18 +279,20 @@ class Fit:
         return prediction.from_coefficients(self._solution, self.intercept) if is_slim else self._solution
 
     def _scope(self, *others: Any) -> inputs.Scope:
-        return inputs.Scope(self._solution.coef.dtype, traced=inputs.is_traced(self._solution.coef, others))
+        return inputs.Scope(self.coef.dtype, traced=inputs.is_traced(self.coef, others))
 
     def _derive(self, formula: Callable[[Solution, Any], Array]) -> Array:
         """A cheap formula, in NumPy for a fit on the host."""
-        if inputs.on_host(self._solution.coef):
-            with np.errstate(all="ignore"):
-                return _plain(formula(self._solution, np))
+        with np.errstate(all="ignore"):
+            if isinstance(self._solved, Deferred):
+                return self._solved.placed(formula(self._solved.on_host, np))
+            if inputs.on_host(self.coef):
+                return _plain(formula(self._solved, np))
         with self._scope(self._solution):
             return _in_jax(formula, self._solution)
 
     def _evaluate(self, function: Callable, operands: Any) -> Array:
-        return staging.evaluate(function, operands, len(self.shape), self._solution.coef.dtype)
+        return staging.evaluate(function, operands, len(self.shape), self.coef.dtype)
 
     def _alpha(self, level: Any) -> Array:
         """1 - level, with the batch's axes."""
@@ -283,10 +300,10 @@ class Fit:
             if not isinstance(level, float | int | np.floating | jax.Array) or not 0 < level < 1:
                 raise ValueError(f"level must be a number between 0 and 1, such as 0.95, not {level!r}.")
             level = np.float64(level)
-        return (1 - level).astype(self._solution.coef.dtype).reshape((1,) * len(self.shape))
+        return (1 - level).astype(self.coef.dtype).reshape((1,) * len(self.shape))
 
     def _new_rows(self, X: Any) -> Array:
-        p = self._solution.coef.shape[-1] - self.intercept
+        p = self.coef.shape[-1] - self.intercept
         if (given := inputs.column_names(X)) != self._columns and set(given or ()) == set(self._columns or [None]):
             raise ValueError(
                 f"X has its columns in another order than in the fit. Pass X[{list(self._columns or ())}]."
@@ -307,11 +324,11 @@ class Fit:
     def _in_own_type(self, setting: Array) -> Array:
         """A setting, unlike data, does not change the type of a result."""
         with self._scope(setting):
-            return None if setting is None else setting.astype(self._solution.coef.dtype)
+            return None if setting is None else setting.astype(self.coef.dtype)
 
     def _contrasts(self, name: str, contrasts: Any, form: str, ndim: int) -> Array:
         self._require_full("A test")
-        contrasts, k = inputs.as_array(name, contrasts), self._solution.coef.shape[-1]
+        contrasts, k = inputs.as_array(name, contrasts), self.coef.shape[-1]
         if contrasts.shape[-1:] != (k,):
             order = ", with the intercept first" if self.intercept else ""
             raise ValueError(f"{name} has the shape {contrasts.shape}. Pass it as {form.format(k=k)}{order}.")
@@ -319,7 +336,7 @@ class Fit:
 
     def _on_rows(self, function: Callable, spread: int = 4, **arrays: tuple[Array, int]) -> Array:
         """Evaluate function((solution, *arrays)), with the fit's batch and the arrays' broadcast together."""
-        status, *aligned = inputs.aligned({"the fit": (self._solution.status, 0), **arrays})
+        status, *aligned = inputs.aligned({"the fit": (self.status, 0), **arrays})
         with self._scope(self._solution):
             solution = jax.tree.map(lambda a: a.reshape(status.shape + a.shape[len(self.shape) :]), self._filled())
         dtype, k = inputs.working_type(solution.coef, *aligned), solution.coef.shape[-1]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxols.core.solution import Status
+from jaxols.solve.solution import Status
 
 if TYPE_CHECKING:
     from jaxols.result import Fit

@@ -13,11 +13,11 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxols.arrays import inputs, staging
-from jaxols.core.driver import in_chunks
-from jaxols.core.loss import check, loss_at
+from jaxols.backends.chunks import in_chunks
 from jaxols.core.rows import Problem, Rows
-from jaxols.core.solution import has_estimates
 from jaxols.result import Fit
+from jaxols.solve.loss import check, loss_at
+from jaxols.solve.solution import has_estimates
 
 _CHUNK_ELEMENTS = 2**22
 
@@ -102,9 +102,9 @@ def _checked(coef: Any, rows: Rows, intercept: bool, ridge: Any) -> tuple[Any, P
 @jax.jit
 def _minimiser(solution: Any) -> Array:
     """A Fit's coefficients, with values that minimise the loss in place of those that are not determined."""
-    coef, origin = solution.shifted_coef, solution.origin
-    if coef.shape == origin.shape:
-        coef = coef.at[..., 0].add(origin[..., -1] - (coef[..., 1:] * origin[..., :-1]).sum(-1))
+    coef = solution.shifted_coef
+    if coef.shape != solution.x_origin.shape:
+        coef = coef.at[..., 0].add(solution.y_origin - (coef[..., 1:] * solution.x_origin).sum(-1))
     return jnp.where(jnp.isnan(solution.coef) & has_estimates(solution.status)[..., None], coef, solution.coef)
 
 

@@ -13,8 +13,9 @@ import pytest
 
 import jaxols
 from jaxols import Status
-from jaxols.core import driver
-from jaxols.core.rows import Plan, Problem, Rows
+from jaxols.core.rows import Plan, Rows
+from jaxols.solve import stages
+from jaxols.solve.solution import Solution
 from tests.reference import errors, hard_batch, statsmodels_fit
 
 has_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels need JAX 0.11")
@@ -52,18 +53,18 @@ def test_the_kernel_in_interpret_mode(rng, monkeypatch):
     from jax.experimental import pallas
     from jax.experimental.pallas import mosaic_gpu
 
-    from jaxols.core import kernels
+    from jaxols.backends import gpu
 
     def store(out, first_fit, values):  # the interpreter cannot reshape shared memory, as the real store does
         columns = jnp.stack([jnp.broadcast_to(value, 128).astype(out.dtype) for value in values], 1)
         out[pallas.ds(first_fit * len(values), columns.size)] = columns.ravel()
 
-    monkeypatch.setattr(kernels, "_store", store)
+    monkeypatch.setattr(gpu, "_store", store)
     X, y = np.float32(rng.normal(size=(130, 11, 1))), np.float32(rng.normal(size=(130, 11)))
     y[129, 4] = np.nan
-    plan = Plan.of(True, X.dtype, X.dtype, "gpu")
+    plan = Plan.of(True, X.dtype, X.dtype)
     with mosaic_gpu.force_gpu_interpret_mode():
-        solution, _ = driver.compiled_first_look(Problem(Rows(X, y)), plan, True)
+        solution = Solution(**jax.jit(lambda rows: gpu.run(stages.PLAIN, plan, rows))(Rows(X, y)))
     for i in (0, 127, 129):
         reference = statsmodels_fit(np.float64(X[i]), np.float64(y[i]))
         np.testing.assert_allclose([solution.coef[i], solution.stderr[i]], [reference.params, reference.bse], atol=1e-5)

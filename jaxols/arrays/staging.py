@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -112,25 +112,8 @@ class Stager:
         return buffer
 
 
-class InPlace(NamedTuple):
-    """A chunk as a part of a flat array that starts on a boundary, and the chunk's offset in it."""
-
-    flat: Any
-    offset: Any
-
-
-def in_place(a: np.ndarray, start: int, size: int, stager: Stager, slot: int) -> InPlace:
-    """The fits from start on, of a C-contiguous batch. Only a chunk at either end is copied."""
-    flat, per_fit, slack = a.reshape(-1), a[0].size, _BOUNDARY // a.itemsize
-    offset = (flat.ctypes.data // a.itemsize + start * per_fit) % slack
-    first, length = start * per_fit - offset, size * per_fit + slack
-    if first >= 0 and first + length <= flat.size:
-        return InPlace(flat[first : first + length], np.int32(offset))
-    buffer = stager.stage(slot, a[start : start + size], size + math.ceil(slack / per_fit))
-    return InPlace(buffer.reshape(-1)[:length], np.int32(0))
-
-
 def cores() -> int:
+    """How many this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -154,7 +137,7 @@ def in_threads(work: Callable[[Any], Any], items: Sequence, dtype: np.dtype) -> 
     return results
 
 
-def take(a: np.ndarray, batch: tuple[int, ...], fits: slice | np.ndarray) -> np.ndarray:
+def take(a: np.ndarray, batch: tuple[int, ...], fits: slice) -> np.ndarray:
     """The fits at these flat positions of the batch, which a's leading axes broadcast to."""
     own = a.shape[: len(batch)]
     steps = [(size, stride) for size, stride in zip(own, a.strides, strict=False) if size > 1]
@@ -162,7 +145,7 @@ def take(a: np.ndarray, batch: tuple[int, ...], fits: slice | np.ndarray) -> np.
     if math.prod(own) == 1 or (own == batch and is_one_axis):
         flat = a.reshape(math.prod(own), *a.shape[len(batch) :])
         return flat if len(flat) == 1 else flat[fits]
-    index = np.unravel_index(np.arange(fits.start, fits.stop) if isinstance(fits, slice) else fits, batch)
+    index = np.unravel_index(np.arange(fits.start, fits.stop), batch)
     return a[tuple(np.minimum(i, size - 1) for i, size in zip(index, own, strict=True))]
 
 
@@ -172,18 +155,14 @@ def over_chunks(
     batch: tuple[int, ...],
     size: int,
     dtype: np.dtype,
-    chosen: np.ndarray | None = None,
-    copy: bool = True,
     calls_lapack: bool = False,
 ) -> Any:
     """Apply function to chunks of a pytree of host arrays, and gather its results along one flat batch axis.
 
     Each array's leading axes broadcast to batch. function sees one batch axis, of length size, or 1 if shared.
-    chosen limits the work to the fits at those flat positions. Without copy, all arrays must be C-contiguous with
-    one batch axis, and function gets them InPlace.
     """
     leaves, structure = jax.tree.flatten(operands)
-    count = math.prod(batch) if chosen is None else len(chosen)
+    count = math.prod(batch)
     stager, outputs = Stager(), Outputs(count)
     running = turns(calls_lapack)
     shared = {
@@ -194,14 +173,9 @@ def over_chunks(
 
     def work(start: int) -> None:
         span = slice(start, min(start + size, count))
-        fits = span if chosen is None else chosen[span]
-        staged: list
-        if copy:
-            staged = [
-                shared[i] if i in shared else stager.stage(i, take(a, batch, fits), size) for i, a in enumerate(leaves)
-            ]
-        else:
-            staged = [in_place(a, start, size, stager, i) for i, a in enumerate(leaves)]
+        staged = [
+            shared[i] if i in shared else stager.stage(i, take(a, batch, span), size) for i, a in enumerate(leaves)
+        ]
         with running:
             results = jax.block_until_ready(function(jax.tree.unflatten(structure, staged)))
         outputs.put(span, results, lambda result: result[: span.stop - start])

@@ -1,1 +1,1 @@
-"""Pure JAX: rows -> moments -> Cholesky -> Solution, with refinement and the derivative rule."""
+"""What the other packages speak in: rows, passes over them, small matrices and double-word numbers."""

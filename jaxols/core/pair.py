@@ -1,11 +1,11 @@
 """Double-word arithmetic: a number held as the sum of two floats, with about twice their digits.
 
-After Dekker (1971). Every product that matters is exact, so XLA may fuse multiplies and adds as it likes.
+After Dekker (1971). Every product that matters is exact, so XLA may fuse multiplies and adds as it likes. Sums and
+differences use operators alone, so they serve NumPy arrays too.
 """
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,10 @@ class Pair:
     def __getitem__(self, index: Any) -> Pair:
         return Pair(self.hi[index], self.lo[index])
 
+    @property
+    def T(self) -> Pair:
+        return Pair(self.hi.T, self.lo.T)
+
     def __neg__(self) -> Pair:
         return Pair(-self.hi, -self.lo)
 
@@ -45,20 +49,16 @@ class Pair:
         rest = self.lo * other.hi + self.hi * other.lo if isinstance(other, Pair) else self.lo * other
         return _renormalise(product.hi, product.lo + rest)
 
-    def __truediv__(self, other: Pair) -> Pair:
-        quotient = self.hi / other.hi
-        return _renormalise(quotient, (self - other * quotient).hi / other.hi)
-
     def scaled(self, power_of_two: Array) -> Pair:
         return Pair(self.hi * power_of_two, self.lo * power_of_two)
 
     def sum(self, axis: int) -> Pair:
-        if self.hi.shape[axis] in (1, 2):
-            return functools.reduce(
-                Pair.__add__, [self[(slice(None),) * (axis % self.hi.ndim) + (i,)] for i in range(self.hi.shape[axis])]
-            )
         zero = np.zeros((), self.hi.dtype)
         return lax.reduce(self, Pair(zero, zero), Pair.__add__, (axis % self.hi.ndim,))  # type: ignore[arg-type]
+
+
+Number = Any
+"""An Array or a Pair, where one piece of code serves both."""
 
 
 def rounded(x: Any) -> Any:
@@ -75,11 +75,21 @@ def two_sum(a: Array, b: Array) -> Pair:
     return Pair(total, (a - (total - b_part)) + (b - b_part))
 
 
+@jax.jit
 def two_product(a: Array, b: Array) -> Pair:
+    """The exact product. A kernel knows this routine by name, and uses a fused multiply-add instead."""
     a_hi, b_hi = upper_half(a), upper_half(b)
     a_lo, b_lo = a - a_hi, b - b_hi
     head = _renormalise(a_hi * b_hi, a_hi * b_lo + a_lo * b_hi)
     return Pair(head.hi, head.lo + a_lo * b_lo)
+
+
+def reciprocal(x: Number) -> Number:
+    if not isinstance(x, Pair):
+        return 1 / x
+    quotient = 1 / x.hi
+    product = two_product(x.hi, quotient)
+    return _renormalise(quotient, ((1 - product.hi) - product.lo - x.lo * quotient) * quotient)
 
 
 def sqrt(x: Array) -> Pair:
@@ -124,6 +134,17 @@ def power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
     info = jnp.finfo(dtype)
     biased = jnp.minimum(jnp.maximum(exponent, info.minexp), -info.minexp).astype(f"int{info.bits}") + (1 - info.minexp)
     return lax.bitcast_convert_type(biased << info.nmant, dtype)
+
+
+def times_power_of_two(x: Array, exponent: Array) -> Array:
+    """x * 2**exponent, in two steps, since the power itself may be out of range."""
+    half = exponent >> 1
+    return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
+
+
+def grid_bits(dtype: DTypeLike) -> int:
+    """Two vectors of integers with norms up to about 2**bits have an exact inner product."""
+    return int(jnp.finfo(dtype).nmant) // 2
 
 
 def _bits(x: Array) -> Array:

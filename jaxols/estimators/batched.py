@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxols.arrays import inputs
-from jaxols.core import derivative, primitive
-from jaxols.core.rows import Problem, Rows
-from jaxols.core.solution import Solution
-from jaxols.estimators import host, single
+from jaxols.backends import host, primitive
+from jaxols.backends.host import Deferred
+from jaxols.core.rows import Plan, Problem, Rows
+from jaxols.derivatives import implicit
 from jaxols.inference import covariance, sandwich
 from jaxols.inference.covariance import Covariance
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution
 
 
 def fit(
@@ -52,31 +53,33 @@ def _fit(X: Any, y: Any, intercept: bool, weights: Any, cov: Covariance, ridge: 
     inputs.check_columns(problem.rows.X, intercept)
     kind = covariance.resolve(cov, problem.batch_shape, problem.rows.y.shape[-1], X=X, y=y)
     solution = solve(problem, intercept)
-    solution = solution if kind is None else sandwich.robust(solution, problem.rows, kind)
+    solution = solution if kind is None else sandwich.robust(host.whole(solution), problem.rows, kind)
     return Fit.of(solution, intercept, kind, problem.ridge, line, X)
 
 
-def solve(problem: Problem, intercept: bool) -> Solution:
+def solve(problem: Problem, intercept: bool) -> Solution | Deferred:
     """Solve a checked problem, wherever its arrays are."""
     rows, ridge = problem
-    if ridge is None and (solution := single.solve(rows, intercept)) is not None:
+    dtype, is_host = inputs.computing_type(*problem), inputs.on_host(*rows, ridge)
+    plan, traced = Plan.of(intercept, dtype, rows.X.dtype), not is_host and inputs.is_traced(problem)
+    if ridge is not None:
+        with inputs.Scope(dtype, traced=traced):
+            problem = Problem(rows, ridge.astype(dtype))
+    if 0 in problem.batch_shape or rows.y.shape[-1] == 0:
+        with inputs.Scope(dtype, traced=traced):
+            return _solve_empty(problem, plan, np if is_host else jnp)
+    if is_host:
+        return host.solve(problem, plan)
+    if not traced and (solution := host.solve_in_place(problem, plan)) is not None:
         return solution
-    dtype, is_host, traced = inputs.computing_type(*problem), inputs.on_host(*rows, ridge), inputs.is_traced(problem)
     with inputs.Scope(dtype, traced=traced):
-        problem = Problem(rows, inputs.cast(ridge, dtype))
-        if 0 in problem.batch_shape or rows.shape[1] == 0:
-            return _solve_empty(problem, intercept, dtype, np if is_host else jnp)
-        if is_host and problem.batch_shape == rows.batch_shape:
-            return host.solve(problem, intercept, dtype)
-        solution = (derivative.solve if traced else primitive.solve)(inputs.to_device(problem), intercept, dtype)
-    return jax.tree.map(np.array, solution) if is_host else solution
+        return (implicit.solve if traced else primitive.solve)(inputs.to_device(problem), plan)
 
 
-def _solve_empty(problem: Problem, intercept: bool, dtype: np.dtype, xp: Any) -> Solution:
+def _solve_empty(problem: Problem, plan: Plan, xp: Any) -> Solution | Deferred:
     """No fits give an empty solution, and no rows what one missing row gives."""
     batch, p = problem.batch_shape, problem.rows.shape[2]
     if 0 in batch:
-        return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), primitive.result_shapes(problem, intercept, dtype))
-    return solve(
-        problem._replace(rows=Rows(xp.zeros((*batch, 1, p), dtype), xp.full((*batch, 1), np.nan, dtype))), intercept
-    )
+        return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), primitive.result_shapes(problem, plan))
+    rows = Rows(xp.zeros((*batch, 1, p), plan.dtype), xp.full((*batch, 1), np.nan, plan.dtype))
+    return solve(problem._replace(rows=rows), plan.intercept)

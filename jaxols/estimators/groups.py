@@ -9,16 +9,15 @@ import numpy as np
 
 from jaxols.arrays import inputs, ragged, staging
 from jaxols.arrays.ragged import Layout
-from jaxols.core import driver, sharding
-from jaxols.core.cholesky import calls_lapack
+from jaxols.backends import host, sharding
 from jaxols.core.rows import Plan, Problem, Rows
-from jaxols.core.solution import Solution
-from jaxols.estimators import single
 from jaxols.estimators.batched import fit
 from jaxols.inference import covariance, sandwich
 from jaxols.inference.covariance import Covariance, Kind
 from jaxols.ranges import groups as on_device
 from jaxols.result import Fit
+from jaxols.solve.cholesky import calls_lapack
+from jaxols.solve.solution import Solution
 
 MAX_EMPTY_GROUPS = 10**7
 
@@ -72,7 +71,7 @@ def fit_groups(
         else:
             if len(rows.y) == 0:  # a row that belongs to no group stands in
                 rows, ids, kind = jax.tree.map(lambda a: jnp.full((1, *a.shape[1:]), -1, np.int32), (rows, ids, kind))
-            plan = Plan.of(intercept, dtype, rows.X.dtype, staging.platform(rows.X))
+            plan = Plan.of(intercept, dtype, rows.X.dtype)
             rows, ids, ridge, kind = inputs.to_device((rows, ids, ridge, kind))
             if (spread := sharding.layout(rows)) is not None:  # a group's rows may lie anywhere
                 rows, ids, ridge, kind = sharding.placed((rows, ids, ridge, kind), spread.with_whole_rows())
@@ -84,15 +83,10 @@ def solve(
     rows: Rows, layout: Layout, intercept: bool, kind: Kind | None, ridge: np.ndarray | None, dtype: np.dtype
 ) -> Solution:
     """Solve ranges of host rows, as batches of `fit`."""
-    if kind is None and ridge is None and len(layout.start) == 1 and layout.length[0] == len(rows.y) <= single.MAX_ROWS:
-        alone = single.solve(rows._replace(X=rows.X[:]), intercept)
-        if alone is not None:
-            return jax.tree.map(lambda a: a[None], alone)
-
-    plan = Plan.of(intercept, dtype, rows.X.dtype, staging.platform())
+    plan = Plan.of(intercept, dtype, rows.X.dtype)
 
     def batch(own: Rows, own_kind: Kind | None, penalty: Any) -> Solution:
-        solution = driver.run_now(Problem(own, penalty), plan)
+        solution = host.solve(Problem(own, penalty), plan)
         return solution if own_kind is None else sandwich.robust(solution, own, own_kind.on(own_kind.ids))
 
     return ragged.over_ranges(

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxols.arrays import inputs, staging
-from jaxols.core import sharding
+from jaxols.backends import sharding
 from jaxols.core.rows import Plan, Rows
-from jaxols.core.solution import Solution, shapes, slim
 from jaxols.estimators import durations, tiles
 from jaxols.estimators.extent import Extent
 from jaxols.estimators.tiles import EachRow
@@ -20,6 +19,7 @@ from jaxols.inference.covariance import Covariance
 from jaxols.ranges import windows as on_device
 from jaxols.ranges.windows import Shape, Windows
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution, shapes, slim
 
 
 def fit_rolling(
@@ -69,7 +69,7 @@ def fit_rolling(
     with inputs.Scope(dtype, traced=inputs.is_traced(given)):
         extent = Extent.of(window, halflife, min_obs, p + intercept, numbers_count_rows=times is None)
         start, fading, longest = _on_the_clock(extent, times, n, dtype)
-        plan = Plan.of(intercept, dtype, rows.X.dtype, staging.platform(rows.X))
+        plan = Plan.of(intercept, dtype, rows.X.dtype)
         shape = extent.shape(longest, kind, inputs.check_flag("full", full), plan)
         each_row = EachRow(rows, start, fading, None if ridge is None else ridge.astype(dtype)[..., None], kind)
         if fits * n == 0:

@@ -14,14 +14,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxols.arrays import inputs, ragged, staging
-from jaxols.core import driver, exact, surrogate, tally
-from jaxols.core.chunks import Chunk
-from jaxols.core.moments import Fading, whole
-from jaxols.core.pair import Pair, power_of_two
+from jaxols.backends import chunks
+from jaxols.core.pair import Pair, exact_minus, power_of_two
 from jaxols.core.rows import Plan, Rows, input_eps
-from jaxols.core.solution import Solution
-from jaxols.core.tally import Loose, Scale, Tally
+from jaxols.moments.moments import Fading
+from jaxols.ranges import surrogate, tally
+from jaxols.ranges.tally import Loose, Tally
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution
 
 
 @jax.tree_util.register_dataclass
@@ -92,7 +92,7 @@ class Moments:
         if not inputs.is_traced(sums) and sums.fading is not None:
             has_faded = (np.asarray(sums.fading.square.hi) != np.asarray(sums.nobs).astype(sums.origin.dtype)).any()
             sums = sums if has_faded else sums._replace(fading=None)
-        plan = Plan(self.intercept, sums.origin.dtype, self._input_eps, staging.platform(sums.origin), False)
+        plan = Plan(self.intercept, sums.origin.dtype, sums.origin.dtype, self._input_eps)
         moments, shape = replace(self, _tally=sums), () if penalty is None else penalty.shape
         solution = moments._apply(functools.partial(_solved, plan=plan), self._cast(penalty), shape, "ridge")
         return Fit.of(solution, self.intercept, None, penalty)
@@ -196,26 +196,27 @@ def _solved(sums: Tally, ridge: Array | None, plan: Plan) -> Solution:
 @functools.partial(jax.jit, static_argnames=("dtype", "platform"))
 def _of_rows(rows: Rows, dtype: np.dtype, platform: str) -> Tally:
     """With the batch first."""
-    rows, plan = _padded(rows, max(rows.y.shape[-1], 1), jnp), Plan.of(True, dtype, rows.X.dtype, platform)
+    rows, plan = _padded(rows, max(rows.y.shape[-1], 1), jnp), Plan.of(True, dtype, rows.X.dtype)
     (fits, n, p), batch = rows.shape, rows.batch_shape
     if fits == 0:
         one = jax.tree.map(lambda a: jnp.zeros((1, *a.shape[len(batch) :]), a.dtype), rows)
         return jax.tree.map(
             lambda a: jnp.zeros(batch + a.shape[1:], a.dtype), _of_rows.eval_shape(one, dtype, platform)
         )
-    size = driver.chunk_size(fits, (p + 2) * (p + 2 + n), plan)
+    size = chunks.chunk_size(fits, (p + 2) * (p + 2 + n), platform)
 
     def summed(rows: Rows) -> Tally:
         def chunk(start: Array) -> Tally:
-            source = Chunk(rows, start, size, batch)
-            survey = exact.survey(source, plan)
-            gram, count, *logs = exact.sums(source, plan, survey)
-            log_weight = logs[0].hi if logs else jnp.zeros_like(count.hi)
-            nobs = whole(count).astype(np.int64 if dtype == np.float64 else np.int32)
-            sums = Tally(gram, survey.origin, nobs, log_weight, Fading(gram, count, count), Scale(*survey[1:]))
-            return jax.tree.map(lambda a: jnp.moveaxis(jnp.broadcast_to(a, (*a.shape[:-1], size)), -1, 0), sums)
+            (sums,) = tally.of_batches([jax.tree.map(lambda a: chunks.window(a, batch, start, size), rows)], plan)
+            count = exact_minus(sums.nobs, jnp.zeros((), dtype))
+            sums = sums._replace(
+                nobs=sums.nobs.astype(np.int64 if dtype == np.float64 else np.int32),
+                log_weight=jnp.zeros_like(count.hi) if sums.log_weight is None else sums.log_weight,
+                fading=Fading(sums.gram, count, count),
+            )
+            return tally.fits_first(sums)
 
-        return driver.in_chunks(chunk, fits, size)
+        return chunks.in_chunks(chunk, fits, size)
 
     def near_summed(rows: Rows) -> Tally:
         sums = summed(lax.stop_gradient(rows))

@@ -10,16 +10,15 @@ import jax
 import numpy as np
 
 from jaxols.arrays import ragged, staging
-from jaxols.core import one_loop
-from jaxols.core.cholesky import calls_lapack
 from jaxols.core.rows import Rows
-from jaxols.core.solution import Solution
 from jaxols.estimators.extent import Extent
 from jaxols.inference.covariance import Kind
 from jaxols.ranges import lanes
 from jaxols.ranges import windows as on_device
 from jaxols.ranges.series import Clock
 from jaxols.ranges.windows import Shape, Windows
+from jaxols.solve.cholesky import calls_lapack
+from jaxols.solve.solution import Solution
 
 _SMALL_TILE = 2**11  # windows
 
@@ -90,7 +89,7 @@ def solve(
     (rows, start, clock, ridge, kind), total, dtype = each_row, int(edges[-1]), shape.plan.dtype
     length = lanes.lane_length(shape.window) if start is None else 1
     step, back = _tile(total, rows.X.shape[1], shape.most)
-    step = (one_loop.filled(math.ceil(step / length) + 1) - 1) * length
+    step = math.ceil(step / length) * length
     size, outputs = length + step, staging.Outputs(math.ceil(total / length), 2 if by_column else None)
     stager, turn = staging.Stager(), staging.turns(calls_lapack(rows.X.shape[1]))
 
@@ -131,12 +130,9 @@ def solve(
 
 
 def _solve_tile(windows: Windows, shape: Shape, length: int, wanted: slice) -> Solution:
-    """Host fields, lane by lane. Where one look is enough they are views, which NumPy puts in order as it copies."""
+    """Host fields, lane by lane."""
     solution = _first_look(windows, shape)
-    is_hard = lanes.by_lane(np.asarray(solution.need)).ravel()[wanted].any()
-    if not is_hard and windows.kind is None:
-        return jax.tree.map(lambda a: lanes.by_lane(np.asarray(a)), solution)
-    solution = on_device.in_order(solution, len(windows.series_start))
+    is_hard = np.asarray(solution.next_stage)[wanted].any()
     solution = on_device.second_look(solution, windows, shape) if is_hard else solution
     solution = on_device.with_covariance(solution, windows, shape)
     return jax.tree.map(lambda a: np.asarray(a).reshape(-1, length, *a.shape[1:]), solution)

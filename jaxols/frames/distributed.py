@@ -116,4 +116,4 @@ def _scores(fit: Fit, kind: covariance.Kind, X: Any, y: Any, weights: Any = None
 
 
 def _robust(fit: Fit, kind: covariance.Kind, scores: in_parts.Scores) -> Fit:
-    return replace(fit, _solution=in_parts.robust(fit._solution, kind, scores, False), _cov_name=kind.name)
+    return replace(fit, _solved=in_parts.robust(fit._solution, kind, scores, False), _cov_name=kind.name)

@@ -13,7 +13,6 @@ import numpy as np
 from jaxols.arrays import inputs, ragged
 from jaxols.arrays.ragged import Columns, Layout
 from jaxols.core.rows import Rows
-from jaxols.core.solution import Solution
 from jaxols.estimators import groups
 from jaxols.frames import results
 from jaxols.frames.design import Data, Design
@@ -25,6 +24,7 @@ from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
 from jaxols.inference.covariance import Cluster, Kind
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution
 from jaxols.verification import Verification, verify
 
 FLOAT64 = np.dtype(np.float64)

@@ -18,7 +18,6 @@ import numpy as np
 from jaxols.arrays import inputs, ragged
 from jaxols.arrays.ragged import Layout
 from jaxols.core.rows import Rows
-from jaxols.core.solution import Solution
 from jaxols.estimators import stream
 from jaxols.frames import in_memory, results
 from jaxols.frames import table as tables
@@ -31,6 +30,7 @@ from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance, in_parts
 from jaxols.inference.covariance import HAC, Kind
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution
 from jaxols.verification import Verification
 
 T = TypeVar("T")

@@ -15,7 +15,6 @@ import numpy as np
 from jaxols.arrays import ragged
 from jaxols.arrays.ragged import Columns, Layout
 from jaxols.core.rows import Rows
-from jaxols.core.solution import Solution, Status
 from jaxols.estimators.fama_macbeth import averaged
 from jaxols.frames import table as tables
 from jaxols.frames.design import Design
@@ -25,6 +24,7 @@ from jaxols.frames.table import Frame, Table
 from jaxols.inference import prediction
 from jaxols.inference.covariance import HAC
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution, Status
 from jaxols.summary import Summary, printable, status_counts
 from jaxols.verification import Verification
 
@@ -218,7 +218,7 @@ def predictions(fits: Fit, X: Columns, layout: Layout, matches: np.ndarray | Non
     solution = fits._filled()
     if matches is not None:
         solution = jax.tree.map(lambda a: a[matches], solution)
-        solution = solution._replace(status=np.where(matches < 0, np.int8(Status.TOO_FEW_ROWS), solution.status))
+        solution = solution._replace(cond=np.where(matches < 0, np.nan, solution.cond))  # see is_solved
 
     def predict(rows: Rows, _: None, own: Solution) -> Any:
         return prediction.predict((own, rows.X))

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxols.arrays import inputs, ragged, staging
+from jaxols.arrays import inputs, ragged
 from jaxols.arrays.ragged import Layout
 from jaxols.core.rows import Plan, Rows
-from jaxols.core.solution import Solution
 from jaxols.estimators import durations, tiles
 from jaxols.frames.formula import Formula
 from jaxols.frames.in_memory import FLOAT64, TableResults
@@ -19,6 +18,7 @@ from jaxols.frames.options import Options
 from jaxols.frames.table import Frame
 from jaxols.inference.covariance import Kind
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution
 
 
 def fit_table(formula: Formula, frame: Any, options: Options) -> TableResults:
@@ -39,7 +39,7 @@ class Calendar(NamedTuple):
 class WindowResults(TableResults):
     def _solve(self, rows: Rows, kind: Kind | None) -> Solution:
         layout, n, (start, clock, longest) = self._rows.layout, len(rows.y), self._calendar
-        plan = Plan.of(self._design.formula.intercept, FLOAT64, rows.X.dtype, staging.platform())
+        plan = Plan.of(self._design.formula.intercept, FLOAT64, rows.X.dtype)
         extent, ridge = self._options.extent(len(self.terms)), inputs.as_penalties(self._options.ridge, (n,))
         each_row = tiles.EachRow(jax.tree.map(ragged.readable, rows), start, clock, inputs.cast(ridge, FLOAT64), kind)
         shape = extent.shape(longest, kind, self._options.full, plan)

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxols.core.design import moved
-from jaxols.core.panels import einsum
-from jaxols.core.solution import Solution, full_meat, full_root, has_estimates, residual_df, sample_size
+from jaxols.core.matrices import einsum
+from jaxols.derivatives.design import moved
 from jaxols.inference.distributions import t_critical, t_two_sided
+from jaxols.solve.solution import Solution, full_meat, full_root, has_estimates, residual_df, sample_size
 
 
 def rss(solution: Solution, xp: Any) -> Array:
@@ -107,7 +107,7 @@ def ends(operands: tuple[Array, Array, Array]) -> Array:
 @jax.jit
 def covariance(solution: Solution) -> Array:
     defined = ~jnp.isnan(solution.stderr)
-    root = moved(scaled_root(solution), -solution.origin[..., :-1])
+    root = moved(scaled_root(solution), -solution.x_origin)
     cov = einsum("...ij,...kj->...ik", with_meat(root, solution), root)
     return jnp.where(defined[..., None] & defined[..., None, :], cov, math.nan)
 

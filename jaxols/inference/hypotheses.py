@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxols.core.panels import einsum
-from jaxols.core.solution import Solution, full_meat, has_estimates
+from jaxols.core.matrices import einsum
 from jaxols.inference import classical, prediction
 from jaxols.inference.distributions import f_tail, t_two_sided
+from jaxols.solve.solution import Solution, full_meat, has_estimates
 
 
 class TTest(NamedTuple):
@@ -55,7 +55,7 @@ def wald_test(operands: tuple[Solution, Array, Array]) -> WaldTest:
 @jax.jit
 def robust_fstat(solution: Solution) -> Array:
     """The Wald test that all slopes are zero; NaN if the constant is among the user's own columns."""
-    k, p = solution.coef.shape[-1], solution.origin.shape[-1] - 1
+    k, p = solution.coef.shape[-1], solution.x_origin.shape[-1]
     if p == 0:
         return jnp.full_like(solution.r2, math.nan)
     slopes = jnp.broadcast_to(np.eye(k, dtype=solution.coef.dtype)[k - p :], (*solution.r2.shape, p, k))
@@ -66,9 +66,9 @@ def robust_fstat(solution: Solution) -> Array:
 def _estimates(solution: Solution, contrasts: Array) -> tuple[Array, Array, Bool[Array, "*batch q"]]:
     """Contrasts of coef as contrasts of shifted_coef, their values, and whether the data determine them."""
     Z, level = contrasts.astype(solution.coef.dtype), jnp.zeros((), solution.coef.dtype)
-    if solution.coef.shape[-1] == solution.origin.shape[-1]:
-        origin = jnp.roll(solution.origin, 1, -1).at[..., 0].set(0)
-        Z, level = Z - Z[..., :1] * origin[..., None, :], Z[..., 0] * solution.origin[..., -1:]
+    if solution.coef.shape != solution.x_origin.shape:
+        origin = jnp.pad(solution.x_origin, [(0, 0)] * solution.r2.ndim + [(1, 0)])
+        Z, level = Z - Z[..., :1] * origin[..., None, :], Z[..., 0] * solution.y_origin[..., None]
     Z = jnp.broadcast_to(Z, np.broadcast_shapes(Z.shape, (*solution.r2.shape, 1, 1)))
     defined = has_estimates(solution.status)[..., None] & prediction.is_determined(
         *jax.lax.stop_gradient((solution, Z))

@@ -10,12 +10,11 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxols.arrays import staging
-from jaxols.core import panels, small
-from jaxols.core.chunks import Chunk
+from jaxols.core import small
 from jaxols.core.rows import Plan
-from jaxols.core.solution import Solution
-from jaxols.inference import sandwich
+from jaxols.inference import panels, sandwich
 from jaxols.inference.covariance import Kind
+from jaxols.solve.solution import Solution
 
 
 class Scores(NamedTuple):
@@ -31,9 +30,9 @@ class Scores(NamedTuple):
 def scores(operands: sandwich.Operands) -> Scores:
     """The batch has one axis."""
     solution, rows, kind = operands
-    own, (_, n, p), fits = sandwich.prepared(solution), rows.shape, len(solution.status)
-    plan = Plan.of(len(own.coef) > p, own.coef.dtype, rows.X.dtype, staging.platform())
-    block = Chunk(rows, jnp.int32(0), fits, (fits,)).block(0, 1, n, p <= panels.NARROW, plan)
+    own, p, fits = sandwich.prepared(solution), rows.shape[2], len(solution.status)
+    plan = Plan.of(len(own.coef) > p, own.coef.dtype, rows.X.dtype)
+    block = panels.Block.of(rows, (fits,), jnp.int32(0), fits, p <= panels.NARROW, plan.dtype)
     each_row, used, has_no_residual = sandwich.scores(own, block, kind, plan)
     turned = small.settle(panels.times_triangular(each_row, own.root))
     total, squares = panels.column_totals(turned)[..., 0].T, sandwich.sum_of_squares(turned, plan).T

@@ -1,7 +1,6 @@
 """Fitted values at new rows."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,49 +9,43 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxols.core import small
-from jaxols.core.entries import Entries, each
+from jaxols.core.branching import everywhere
+from jaxols.core.matrices import dot, einsum, prepend, unpack_triangle
 from jaxols.core.pair import minus, power_of_two
-from jaxols.core.panels import einsum
-from jaxols.core.small import Small
-from jaxols.core.solution import Solution, full_root, has_estimates
 from jaxols.inference import classical
+from jaxols.solve.solution import Solution, full_root, is_solved
 
 
 @jax.jit
 def predict(operands: tuple[Solution, Array]) -> Array:
     solution, X = operands
     Z, defined = shifted_rows(solution, X)
-    return jnp.where(defined, above_origin(solution, Z) + solution.origin[..., -1:], math.nan)
+    return jnp.where(defined, above_origin(solution, Z) + solution.y_origin[..., None], math.nan)
 
 
-def at_one_row(solution: Solution, x: Small) -> Array:
-    """The fitted value of each fit at a row of its own, (p, fits). The batch is last."""
-    known = small.every(each(jnp.isfinite, x))
-    z = small.settle(small.where(known, each(_shifted, x, solution.origin[:-1], solution.r2), 0))
-    z = small.join(1.0, z) if len(solution.coef) > len(z) else z
-    if isinstance(z, Entries):  # of a first look, which drops only columns of zeros
-        in_span = small.every(solution.kept | (z == 0))
+def at_one_row(solution: Solution, x: Float[Array, " p"], drops_only_zeros: bool = False) -> Float[Array, ""]:
+    """The fitted value of one fit at one row. The plain stage drops only columns of zeros, which need no root."""
+    known = jnp.isfinite(x).all()
+    z = jnp.where(known, minus(x, solution.x_origin), 0)
+    z = prepend(1, z) if len(solution.coef) > len(z) else z
+    if drops_only_zeros:
+        in_span = (solution.kept | (z == 0)).all()
     else:
-        allowance = _one_row(solution.nobs, solution.exponent[0], solution.r2.dtype)
-        in_span = _within_span(small.times(solution.root, z, transposed=True), solution.kept, allowance)
-    value = small.total(z * solution.shifted_coef) + solution.origin[-1]
-    return jnp.where(known & in_span & has_estimates(solution.status), value, math.nan)
-
-
-def _shifted(x: Array, origin: Any, model: Array) -> Array:
-    return minus(x, jnp.asarray(origin, model.dtype))
+        allowance = _one_row(solution.nobs, solution.exponent[0], z.dtype)
+        in_span = _within_span(dot(z, unpack_triangle(solution.root)), solution.kept, allowance)
+    return jnp.where(known & in_span & is_solved(solution), dot(z, solution.shifted_coef) + solution.y_origin, math.nan)
 
 
 def from_coefficients(solution: Solution, intercept: bool) -> Solution:
     """A slim solution, filled in well enough to predict. Without all its coefficients, a fit predicts NaN."""
     coef, (*batch, k) = solution.coef, solution.coef.shape
-    sizes = {"origin": k + 1 - intercept, "exponent": k + 2 - intercept, "root": k * (k + 1) // 2, "kept": k}
+    sizes = {"x_origin": k - intercept, "exponent": k + 1 - intercept, "root": k * (k + 1) // 2, "kept": k}
     types = {"exponent": np.int16, "kept": bool}
     rest = {
         name: np.broadcast_to(np.array(name == "kept", types.get(name, coef.dtype)), (*batch, size))
         for name, size in sizes.items()
     }
-    return solution._replace(shifted_coef=coef, **rest)  # type: ignore[arg-type]
+    return solution._replace(shifted_coef=coef, y_origin=np.zeros(batch, coef.dtype), **rest)  # type: ignore[arg-type]
 
 
 @jax.jit
@@ -83,24 +76,24 @@ def root_of(variance: Array) -> Array:
 def residuals(operands: tuple[Solution, Array, Array]) -> Array:
     solution, X, y = operands
     Z, defined = shifted_rows(solution, X)
-    shifted_y = minus(y, solution.origin[..., -1:].astype(_widest(solution, y)))
+    shifted_y = minus(y, solution.y_origin[..., None].astype(_widest(solution, y)))
     return jnp.where(defined & (y == y), shifted_y - above_origin(solution, Z), math.nan)
 
 
 def shifted_rows(solution: Solution, X: Array) -> tuple[Float[Array, "*batch m k"], Bool[Array, "*batch m"]]:
     """The rows in the solution's basis, and whether the fit determines a value at each."""
     Z = _shifted_rows(solution, X)
-    good = has_estimates(solution.status)
+    good = is_solved(solution)
     # The test costs k times the prediction, so it runs only if some fit has collinear columns.
     operands = jax.lax.stop_gradient((solution, X))
     in_span = jax.lax.cond(
-        (solution.kept.all(-1) | ~good).all(), lambda *_: jnp.ones(Z.shape[:-1], bool), _in_span, *operands
+        everywhere(solution.kept.all(-1) | ~good), lambda *_: jnp.ones(Z.shape[:-1], bool), _in_span, *operands
     )
     return Z, small.every(jnp.moveaxis(jnp.isfinite(X), -1, 0)) & good[..., None] & in_span
 
 
 def _shifted_rows(solution: Solution, X: Array) -> Array:
-    Z = jnp.where(jnp.isfinite(X), minus(X, solution.origin[..., None, :-1].astype(_widest(solution, X))), 0)
+    Z = jnp.where(jnp.isfinite(X), minus(X, solution.x_origin[..., None, :].astype(_widest(solution, X))), 0)
     has_ones = solution.coef.shape[-1] > X.shape[-1]
     return jnp.pad(Z, [(0, 0)] * (Z.ndim - 1) + [(1, 0)], constant_values=1) if has_ones else Z
 
@@ -120,9 +113,9 @@ def is_determined(solution: Solution, Z: Array, allowance: Array | float = 0) ->
     return _within_span(coordinates, jnp.moveaxis(solution.kept, -1, 0)[..., None], allowance)
 
 
-def _within_span(coordinates: Small, kept: Small, allowance: Array | float) -> Array:
-    distance = jnp.sqrt(small.total(small.where(kept, coordinates, 0) ** 2))
-    return small.greatest(small.where(kept, 0, abs(coordinates))) <= distance + allowance
+def _within_span(coordinates: Array, kept: Array, allowance: Array | float) -> Array:
+    distance = jnp.sqrt((jnp.where(kept, coordinates, 0) ** 2).sum(0))
+    return jnp.where(kept, 0, abs(coordinates)).max(0) <= distance + allowance
 
 
 def above_origin(solution: Solution, Z: Array) -> Array:

@@ -15,14 +15,16 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxols.arrays import staging
-from jaxols.core import driver, panels, small
-from jaxols.core.chunks import Chunk, take
+from jaxols.backends.chunks import chunk_size, in_chunks, take
+from jaxols.core import small
+from jaxols.core.matrices import nonzero, where
 from jaxols.core.pair import minus
-from jaxols.core.panels import Block, Panels, per_panel
 from jaxols.core.rows import Plan, Rows
-from jaxols.core.shield import shielded
-from jaxols.core.solution import Solution, batch_first, batch_last, refreshed, residual_df, sample_size
+from jaxols.derivatives.shield import shielded
+from jaxols.inference import panels
 from jaxols.inference.covariance import Kind
+from jaxols.inference.panels import Block, Panels, per_panel
+from jaxols.solve.solution import Solution, batch_first, batch_last, refreshed, residual_df, sample_size
 
 Operands = tuple[Solution, Rows, Kind]
 Ways = list[tuple[Float[Array, "k k fits"], Any]]
@@ -71,10 +73,10 @@ _compiled = jax.jit(lambda operands, platform: changes(operands, platform), stat
 def _sandwich(operands: Operands, platform: str, chunked: bool) -> dict[str, Array]:
     solution, rows, kind = operands
     batch, (_, n, p) = solution.status.shape, rows.shape
-    plan = Plan.of(solution.coef.shape[-1] > p, solution.coef.dtype, rows.X.dtype, platform)
+    plan = Plan.of(solution.coef.shape[-1] > p, solution.coef.dtype, rows.X.dtype)
     ids, bounds = _clusterings(kind, n)
     fits, narrow = math.prod(batch), chunked and p <= panels.NARROW
-    size = driver.chunk_size(fits, (p + 2) * (n + p), plan) if chunked else fits
+    size = chunk_size(fits, (p + 2) * (n + p), platform) if chunked else fits
     flat = jax.tree.map(lambda a: a.reshape(fits, *a.shape[len(batch) :]), solution)
 
     def chunk(start: Array) -> dict[str, Array]:
@@ -82,7 +84,7 @@ def _sandwich(operands: Operands, platform: str, chunked: bool) -> dict[str, Arr
         own_ids = [take(a, batch, start + jnp.arange(size, dtype=jnp.int32)) for a in ids]
 
         def squares(careful: bool) -> tuple[Ways, Array]:
-            block = Chunk(rows, start, size, batch).block(0, 1, n, narrow, plan)
+            block = Block.of(rows, batch, start, size, narrow, plan.dtype)
             return _squares(own, block, kind, list(zip(own_ids, bounds, strict=True)), plan, careful)
 
         if narrow and platform == "cpu" and fits * n >= _LARGE:
@@ -90,7 +92,7 @@ def _sandwich(operands: Operands, platform: str, chunked: bool) -> dict[str, Arr
             return from_squares(own, kind, *lax.cond(is_easy, lambda: squares(False), lambda: squares(True)))
         return from_squares(own, kind, *squares(True))
 
-    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), driver.in_chunks(chunk, fits, size))
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), in_chunks(chunk, fits, size))
 
 
 def prepared(solution: Solution) -> Solution:
@@ -103,11 +105,11 @@ def from_squares(solution: Solution, kind: Kind, ways: Ways, has_no_residual: Ar
     """The small-sample factors, and the fields that change. The batch of the operands is last, and theirs first."""
     df, nobs, (meat, clusters) = residual_df(solution), sample_size(solution), ways[0]
     if clusters is None:
-        meat, test_df = (meat * (nobs / small.nonzero(df)) if kind.corrects_df else meat), df
+        meat, test_df = (meat * (nobs / nonzero(df)) if kind.corrects_df else meat), df
     else:
         signed = zip((1, 1, -1), ways, strict=False)
         meat = functools.reduce(jnp.add, [sign * g / jnp.maximum(g - 1, 1) * squares for sign, (squares, g) in signed])
-        meat, test_df = meat * ((nobs - 1) / small.nonzero(df)), jnp.stack([count for _, count in ways]).min(0) - 1
+        meat, test_df = meat * ((nobs - 1) / nonzero(df)), jnp.stack([count for _, count in ways]).min(0) - 1
     test_df = jnp.where(has_no_residual | (df <= 0), 0, test_df)
     result = batch_first(refreshed(solution._replace(meat=meat * df, test_df=test_df)))
     return {name: getattr(result, name) for name in ("stderr", "meat", "test_df")}
@@ -140,12 +142,12 @@ def scores(solution: Solution, block: Block, kind: Kind, plan: Plan, careful: bo
     ones = jnp.ones((1, *block.columns[-1].shape[1:]), plan.dtype)
     if careful:  # a row of weight zero stays in, so that the derivative by its weight is right
         known = panels.every([jnp.isfinite(a) for a in (*block.columns, block.weight) if a is not None])
-    origin = per_panel(lax.stop_gradient(solution.origin), block.columns)
-    *z, y = (small.where(known, minus(a, o), 0) for a, o in zip(block.columns, origin, strict=True))
-    z = [small.where(known, ones, 0), *z] if plan.intercept else z
-    weight = small.where(known, ones if block.weight is None else block.weight, 0)
+    origin = per_panel(lax.stop_gradient(small.join(solution.x_origin, solution.y_origin)), block.columns)
+    *z, y = (where(known, minus(a, o), 0) for a, o in zip(block.columns, origin, strict=True))
+    z = [where(known, ones, 0), *z] if plan.intercept else z
+    weight = where(known, ones if block.weight is None else block.weight, 0)
     residual = y - panels.row_sum([a * c for a, c in zip(z, per_panel(solution.shifted_coef, z), strict=True)])
-    (unit,) = per_panel(small.settle(1 / small.nonzero(solution.residual_norm))[None], [y])
+    (unit,) = per_panel(small.settle(1 / nonzero(solution.residual_norm))[None], [y])
     scale, has_no_residual = weight * residual * unit, False
     if kind.leverage_power:
         rest = small.settle(1 - weight * panels.row_sum([q**2 for q in panels.times_triangular(z, solution.root)]))
@@ -200,7 +202,7 @@ def sum_of_squares(totals: Panels, plan: Plan) -> Float[Array, "k k fits"]:
     blocks = math.ceil(n / (4 * plan.block_rows))
     margins = [(0, 0), (0, 0), (0, -n % blocks), (0, 0)]
     totals = [jnp.pad(a, margins[: a.ndim]).reshape(len(a), blocks, -1, *a.shape[3:]) for a in totals]
-    return panels.gram((totals, totals)).sum(-1)
+    return panels.gram(totals).sum(-1)
 
 
 def _clusterings(kind: Kind, n: int) -> tuple[list[Array], list[int]]:

@@ -9,15 +9,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxols.core import panels, small, surrogate, tally
-from jaxols.core.panels import Block
+from jaxols.backends.chunks import chunk_elements
+from jaxols.core import small
 from jaxols.core.rows import Plan, Rows
-from jaxols.core.shield import shielded
-from jaxols.core.solution import Solution
-from jaxols.inference import sandwich
+from jaxols.derivatives.shield import shielded
+from jaxols.inference import panels, sandwich
 from jaxols.inference.covariance import Kind
-from jaxols.ranges import looks
+from jaxols.inference.panels import Block
+from jaxols.ranges import looks, surrogate, tally
 from jaxols.ranges.series import Ranges, Series, Summer, pick, positions
+from jaxols.solve.solution import Solution
 
 
 @functools.partial(jax.jit, static_argnames=("count", "plan"))
@@ -53,7 +54,7 @@ def _robust(solution: Solution, rows: Rows, ids: Array, kind: Kind, plan: Plan) 
     """The sandwich, with each row's score taken as if the row were a fit of its own."""
     count, n, own = len(solution.status), len(ids), sandwich.prepared(solution)
     ranges = _ranges(ids, count)
-    size = min(n, max(plan.chunk_elements // len(own.root) ** 2, 1))
+    size = min(n, max(chunk_elements() // len(own.root) ** 2, 1))
 
     def of_row(row: tuple[Rows, Array]) -> tuple[Array, Array, Array]:
         (X, y, weights), at_row = row[0], jax.tree.map(lambda a: pick(a, row[1][None]), own)

@@ -16,11 +16,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int, Shaped
 
-from jaxols.core import driver, small, tally
-from jaxols.core.entries import Entries
+from jaxols.backends import chunks
+from jaxols.core import small
 from jaxols.core.rows import Plan, Rows
-from jaxols.core.small import Small
-from jaxols.core.tally import Loose, Tally
+from jaxols.ranges import tally
+from jaxols.ranges.tally import Loose, Tally
 
 Leaf = Callable[[Loose, Plan], Tally]
 
@@ -46,16 +46,11 @@ class Series(NamedTuple):
         X, y, weights = lax.optimization_barrier(rows)
         return cls(X.T, y, weights, halflife)
 
-    def at(self, index: Array, inside: Any = True, now: Array | None = None, by_entry: bool = False) -> Loose:
+    def at(self, index: Array, inside: Any = True, now: Array | None = None) -> Loose:
         """The rows at these positions, faded as they are at the row now."""
         weights = None if self.weights is None else pick(self.weights, index)
         fade = None if now is None else self.fade(index, now)
-        return Loose(self.regressors(index, by_entry), pick(self.y, index), weights, inside, fade)
-
-    def regressors(self, index: Array, by_entry: bool) -> Small:
-        if not by_entry:
-            return pick(self.X, index)
-        return Entries.of(self.X.T.at[jnp.maximum(index, 0), j].get(mode="clip") for j in range(len(self.X)))
+        return Loose(pick(self.X, index), pick(self.y, index), weights, inside, fade)
 
     def fade(self, then: Array, now: Array) -> Any:
         if self.halflife is None:
@@ -102,7 +97,7 @@ class Summer(NamedTuple):
         return min(self.most, 2 * self.block)
 
     def chunk_size(self, count: int, p: int) -> int:
-        return driver.chunk_size(count, (p + 2) * (self.loose_rows + 2 * (p + 2)) * 4, self.plan)
+        return chunks.chunk_size(count, (p + 2) * (self.loose_rows + 2 * (p + 2)) * 4)
 
     def cores(self, series: Series, ranges: Ranges, differentiable: bool = False) -> Cores | None:
         """None if the ranges are so short that all their rows are loose."""

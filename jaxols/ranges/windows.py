@@ -8,18 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxols.core import driver, surrogate
+from jaxols.arrays import staging
+from jaxols.backends import chunks
 from jaxols.core.rows import Plan, Rows
-from jaxols.core.small import Small
-from jaxols.core.solution import Solution, batch_first, batch_last, slim
-from jaxols.inference import prediction, sandwich
+from jaxols.inference import sandwich
 from jaxols.inference.covariance import Kind
-from jaxols.ranges import lanes, looks
+from jaxols.ranges import lanes, looks, surrogate
 from jaxols.ranges.series import Clock, Ranges, Series, pick, positions
+from jaxols.solve.solution import Solution, slim
 
 
 class Windows(NamedTuple):
@@ -48,32 +47,23 @@ def solve(windows: Windows, shape: Shape) -> Solution:
     """All looks in one program, which has derivatives."""
 
     def solved(windows: Windows, shape: Shape) -> Solution:
-        return second_look(in_order(first_look(windows, shape), len(windows.series_start)), windows, shape)
+        return second_look(first_look(windows, shape), windows, shape)
 
     def near_solved(windows: Windows) -> Solution:
         job = _job(windows, shape)
         solution = looks.following(job, solved(lax.stop_gradient(windows), shape._replace(full=True)))
-        return _shifted(batch_first(job.report(positions(job.fits))(batch_last(solution))), 1)
+        return _shifted(job.reported(solution, positions(job.fits)), 1)
 
     solution = surrogate.differentiated_as(functools.partial(solved, shape=shape), near_solved)(windows)
     return with_covariance(solution, windows, shape)
 
 
 def first_look(windows: Windows, shape: Shape) -> Solution:
-    """In lanes. Each calendar window is a lane of its own."""
     job = _job(windows, shape)
-    if windows.start is None:
-        solution = lanes.first_look(job, shape.window, windows.series_start)
-    else:
-        solution = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1)[None, None], looks.first_look(job))
-    made = solution.forecast
-    assert made is not None
-    return solution._replace(forecast=jnp.concatenate([jnp.roll(made[:, -1:], 1), made[:, :-1]], 1))
-
-
-@functools.partial(jax.jit, static_argnames="count")
-def in_order(in_lanes: Solution, count: int) -> Solution:
-    return jax.tree.map(lambda a: lanes.by_lane(a).reshape(-1, *a.shape[2:-1])[:count], in_lanes)
+    counts_rows = windows.start is None
+    return _shifted(
+        lanes.first_look(job, shape.window, windows.series_start) if counts_rows else looks.first_look(job), 1
+    )
 
 
 @functools.partial(jax.jit, static_argnames="shape", donate_argnames="solution")
@@ -90,7 +80,7 @@ def _robust(solution: Solution, windows: Windows, shape: Shape) -> Solution:
     """Each window has its own residuals, so this reads all its rows."""
     job, kind = _job(windows, shape), windows.kind
     assert kind is not None
-    size = driver.chunk_size(job.fits, 2 * (len(job.series.X) + 2) * shape.most, shape.plan)
+    size = chunks.chunk_size(job.fits, 2 * (len(job.series.X) + 2) * shape.most)
 
     @jax.checkpoint
     def chunk(first: Array) -> dict[str, Array]:
@@ -102,7 +92,7 @@ def _robust(solution: Solution, windows: Windows, shape: Shape) -> Solution:
         weights = jnp.where(index < stop, 1 if weights is None else weights, np.nan).astype(shape.plan.dtype)
         rows = Rows(X, y, weights if fade is None else weights * fade)
         own = jax.tree.map(lambda a: jnp.take(a, chosen, 0, mode="clip"), solution)
-        return sandwich.changes((own, rows, kind.on([pick(ids, index) for ids in kind.ids])), shape.plan.platform)
+        return sandwich.changes((own, rows, kind.on([pick(ids, index) for ids in kind.ids])), staging.platform())
 
     changed = lax.map(chunk, positions(math.ceil(job.fits / size)) * size)
     solution = solution._replace(**jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: job.fits], changed))
@@ -115,16 +105,12 @@ def _job(windows: Windows, shape: Shape) -> looks.Job:
     stop, start = skipped + 1 + positions(count), windows.series_start if windows.start is None else windows.start
     start = start if shape.window is None else jnp.maximum(start, stop - shape.window)
 
-    def report(chosen: Array, by_entry: bool = False) -> Partial:
+    def ahead(chosen: Array) -> looks.Ahead:
         goes_on = (chosen + 1 < count) & (pick(windows.series_start, chosen + 1) <= skipped + chosen)
-        return Partial(with_values, [series.regressors(skipped + chosen + i, by_entry) for i in (0, 1)], goes_on)
+        return looks.Ahead(pick(series.X, skipped + chosen), pick(series.X, skipped + chosen + 1), goes_on)
 
-    def with_values(rows: list[Small], goes_on: Array, solution: Solution) -> Solution:
-        fitted, forecast = (prediction.at_one_row(solution, x) for x in rows)
-        solution = solution._replace(fitted=fitted, forecast=jnp.where(goes_on, forecast, np.nan))
-        return solution if shape.full or windows.kind is not None else slim(solution)
-
-    return looks.Job(series, Ranges(start, stop), windows.ridge, windows.min_obs, shape.most, shape.plan, report)
+    full = shape.full or windows.kind is not None
+    return looks.Job(series, Ranges(start, stop), windows.ridge, windows.min_obs, shape.most, shape.plan, ahead, full)
 
 
 def _shifted(solution: Solution, by: int) -> Solution:

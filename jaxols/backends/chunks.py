@@ -1,0 +1,89 @@
+"""Cuts a batch on a device into chunks of one shape, so that XLA's temporaries stay bounded."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Int
+
+from jaxols.arrays import staging
+from jaxols.solve.solution import Fields, Solution
+
+
+def chunk_elements(platform: str | None = None) -> int:
+    """How much to work on at once: what stays in a CPU's cache, or what fills an accelerator."""
+    return 2**19 if (platform or staging.platform()) == "cpu" else 2**26
+
+
+def chunk_size(fits: int, elements_per_fit: int, platform: str | None = None) -> int:
+    """The size of equal chunks whose temporaries stay near `chunk_elements`."""
+    return math.ceil(fits / math.ceil(fits / max(chunk_elements(platform) // elements_per_fit, 1)))
+
+
+def in_chunks(function: Callable[[Array], Any], fits: int, size: int) -> Any:
+    """Join the results of function(start) for each chunk of fits. They have the batch first."""
+    if size == fits:
+        return function(jnp.int32(0))
+    traced_once = jax.jit(function)
+
+    def step(i: Array, whole: Any) -> Any:
+        start = jnp.minimum(i * size, fits - size).astype(jnp.int32)  # the last chunk overlaps the one before
+        part = lax.optimization_barrier(traced_once(start))  # XLA does not vectorise what it fuses into an update
+        part = jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[1:])), part)
+        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), whole, part)
+
+    blank = jax.tree.map(lambda a: jnp.zeros((fits, *a.shape[1:]), a.dtype), traced_once.eval_shape(jnp.int32(0)))
+    return lax.fori_loop(0, math.ceil(fits / size), step, blank)
+
+
+def revisit(
+    solution: Solution, wanted: Bool[Array, " fits"], size: int, change: Callable[[Array, Solution], Fields]
+) -> Solution:
+    """Change the wanted fits of a flat batch, size at a time. change gets their positions, padded with one too great."""
+    fits = len(wanted)
+    count, length = wanted.sum(dtype=jnp.int32), math.ceil(fits / size) * size
+    queue = lax.cond(
+        count > 0,
+        lambda: jnp.flatnonzero(wanted, size=length, fill_value=fits).astype(jnp.int32),
+        lambda: jnp.zeros(length, jnp.int32),
+    )
+
+    def step(i: Array, solution: Solution) -> Solution:
+        chosen = lax.dynamic_slice_in_dim(queue, i * size, size)
+        changed = lax.optimization_barrier(change(chosen, solution))
+        updated = {name: getattr(solution, name).at[chosen].set(new, mode="drop") for name, new in changed.items()}
+        return solution._replace(**updated)
+
+    return lax.fori_loop(np.int32(0), (count + size - 1) // size, step, solution)
+
+
+def take(a: Array, batch: tuple[int, ...], fits: Int[Array, " size"]) -> Array:
+    """These fits of the flat batch, from an array whose leading axes broadcast to it. What all share stays one copy."""
+    own = a.shape[: len(batch)]
+    flat = a.reshape(math.prod(own), *a.shape[len(batch) :])
+    if len(flat) == 1:
+        return flat
+    if own != batch:
+        fits = jnp.ravel_multi_index(jnp.unravel_index(fits, batch), own, mode="clip").astype(jnp.int32)
+    return jnp.take(flat, fits, 0, mode="clip")
+
+
+def window(a: Array, batch: tuple[int, ...], start: Array, size: int, column: int | None = None) -> Array:
+    """`take` for consecutive fits, and perhaps for only one column of X."""
+    if a.shape[: len(batch)] != batch:
+        part = take(a, batch, start + jnp.arange(size, dtype=jnp.int32))
+        return part if column is None else part[..., column : column + 1]
+    flat = a.reshape(math.prod(batch), *a.shape[len(batch) :])
+    corner = [jnp.asarray(i, jnp.int32) for i in (start, 0, column or 0)[: flat.ndim]]
+    sizes = (size, *flat.shape[1:]) if column is None else (size, flat.shape[1], 1)
+    return lax.dynamic_slice(flat, corner, sizes, allow_negative_indices=False)
+
+
+def block_count(n: int, block_rows: int) -> int:
+    """Into how many blocks to cut n rows: if possible, a number that leaves none over."""
+    least = math.ceil(n / block_rows)
+    return next((blocks for blocks in range(least, min(3 * least, least + 500)) if n % blocks == 0), least)

@@ -1,0 +1,135 @@
+"""JAX's elementwise primitives as LLVM instructions.
+
+Every one rounds as IEEE 754 says. Only those of a matrix product may be fused, since double-word code relies on that.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxols.backends import graph
+from jaxols.backends.cpu.code import BOOL, Code, Value
+from jaxols.backends.graph import Body, Node
+from jaxols.core.pair import exponent_above, power_of_two
+
+_BINARY = {  # for floats, signed integers, and unsigned ones
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", None, None),
+    "rem": (None, "srem", "urem"),
+    "and": (None, "and", "and"),
+    "or": (None, "or", "or"),
+    "shift_left": (None, "shl", "shl"),
+    "shift_right_arithmetic": (None, "ashr", "ashr"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "gt": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    "ge": ("fcmp oge", "icmp sge", "icmp uge"),
+}
+
+
+def apply(code: Code, node: Node, values: Sequence[Value]) -> Value:
+    op, x = node.op, values[0]
+    if op in _BINARY:
+        return _binary(code, op, x, values[1], may_fuse=node.params.get("may_fuse", False))
+    if op == "copy":
+        return x
+    if op == "select_n":
+        return code.select(x, values[2], values[1])
+    if op in ("max", "min"):
+        takes_x = _binary(code, "gt" if op == "max" else "lt", x, values[1])
+        return code.select(takes_x | _binary(code, "ne", x, x) if x.dtype.kind == "f" else takes_x, x, values[1])
+    if op == "square" or (op == "integer_pow" and node.params["options"]["y"] == 2):
+        return _binary(code, "mul", x, x)
+    if op == "neg":
+        return code.value(x.dtype, x.lanes, f"fneg {x}") if x.dtype.kind == "f" else 0 - x
+    if op == "not":
+        return code.binary("xor", x, 1 if x.dtype == BOOL else -1)
+    if op in ("abs", "sqrt", "fma") and x.dtype.kind == "f":
+        return code.intrinsic("fabs" if op == "abs" else op, *values)
+    if op == "is_finite":
+        return code.binary("fcmp olt", code.intrinsic("fabs", x), math.inf, BOOL)
+    if op == "bitcast_convert_type":
+        return code.cast("bitcast", x, node.dtype)
+    if op == "convert_element_type":
+        return convert(code, x, node.dtype)
+    raise NotImplementedError(f"A CPU kernel has no {op} of {x.dtype}.")
+
+
+def call(code: Code, body: Body, *arguments: Value) -> list[Value]:
+    """A function of single numbers, applied to values of any width."""
+    known = dict(zip(body.arguments, arguments, strict=True))
+    for node in graph.ancestors(body.returns, known.__contains__):
+        if node.op == "constant":
+            known[node] = code.constant(node.params["value"], node.dtype)
+        else:
+            known[node] = apply(code, node, [known[a] for a in node.inputs])
+    return [known[node] for node in body.returns]
+
+
+def convert(code: Code, x: Value, dtype: np.dtype) -> Value:
+    source, grows = x.dtype, x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize
+    if dtype == BOOL:
+        return _binary(code, "ne", x, code.constant(0, source))
+    if dtype.kind == "f":
+        from_integer = "sitofp" if source.kind == "i" else "uitofp"
+        return code.cast(from_integer if source.kind != "f" else "fpext" if grows else "fptrunc", x, dtype)
+    if source.kind == "f":
+        raise NotImplementedError("A CPU kernel does not turn floats into integers.")
+    if grows:
+        return code.cast("sext" if source.kind == "i" else "zext", x, dtype)
+    return code.cast("trunc" if dtype.itemsize < source.itemsize else "bitcast", x, dtype)
+
+
+@jax.jit
+def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """A routine, which rounds once."""
+    return a * b + c
+
+
+def _binary(code: Code, op: str, a: Value, b: Value, may_fuse: bool = False) -> Value:
+    instruction = _BINARY[op]["fi".find(a.dtype.kind)]
+    if instruction is None:
+        raise NotImplementedError(f"A CPU kernel has no {op} of {a.dtype}.")
+    return code.binary(instruction + " contract" * may_fuse, a, b, BOOL if "cmp" in instruction else None)
+
+
+def _two_product(a: Node, b: Node) -> list[Node]:
+    a, b = _with_one_rank(a, b)
+    product = graph.elementwise("mul", a, b)
+    return [product, graph.elementwise("fma", a, b, graph.elementwise("neg", product))]
+
+
+def _with_one_rank(*nodes: Node) -> list[Node]:
+    """Broadcast together, as NumPy would."""
+    shape = np.broadcast_shapes(*(a.shape for a in nodes))
+    return [graph.view(a, shape, [graph.Axis(i) for i in range(len(shape) - len(a.shape), len(shape))]) for a in nodes]
+
+
+def _logarithm(x: Array) -> Array:
+    """LLVM would call the C library for each lane. With x = m 2**e, log m = 2 atanh((m - 1) / (m + 1))."""
+    exponent = exponent_above(x * math.sqrt(0.5))
+    mantissa = x * power_of_two(-exponent, x.dtype)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = jnp.zeros_like(x)
+    for power in range(21, 0, -2):  # the ratio is within 0.172, so the next term is below 1e-18
+        series = fused_multiply_add(series, ratio * ratio, jnp.asarray(2 / power, x.dtype))
+    return exponent.astype(x.dtype) * math.log(2) + ratio * series
+
+
+ROUTINES: Mapping = {
+    "two_product": _two_product,
+    "fused_multiply_add": lambda *operands: [graph.elementwise("fma", *_with_one_rank(*operands))],
+    "log": lambda x: [graph.trace(_logarithm, x, routines=ROUTINES)],
+    "diagonal_of": graph.diagonal,
+    "pack_triangle": None,
+    "unpack_symmetric": None,
+    "plain_factor": None,
+}

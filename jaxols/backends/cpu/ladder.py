@@ -1,0 +1,69 @@
+"""Takes a batch of NumPy arrays up the ladder of precision, on kernels. A stage that no fit needs is never compiled."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxols.backends.cpu import launch
+from jaxols.backends.cpu.launch import Batch
+from jaxols.core.rows import Plan, Problem
+from jaxols.solve import stages
+from jaxols.solve.solution import Fields, Solution, Stage
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+def solve(problem: Problem, plan: Plan, out: Mapping[str, np.ndarray] = {}) -> Solution:
+    """out holds arrays for some fields to be written to. A field that responses share is a broadcast view of one copy."""
+    (rows, ridge), shape = problem, problem.batch_shape
+    data_shape = shape if ridge is None else rows.batch_shape
+    plan, batches = _arrangement(plan, shape, problem.design_shape, data_shape, rows.X.shape[-1])
+    solved = launch.run(stages.PLAIN, plan, rows, ridge, batches[plan.shared], reuse=out)
+
+    if solved["next_stage"].any():
+        for stage, own in stages.further_stages(plan, ridge is not None):
+            wanted = np.asarray(stages.wants(stage, Solution(**solved)))
+            if wanted.any():
+                solved |= _again(stage, problem, own, batches[own.shared], solved, None if wanted.all() else wanted)
+
+    for name, field in solved.items():
+        if name in out and field is not out[name]:
+            np.copyto(out[name], field)
+        elif field.shape[: len(shape)] != shape:
+            solved[name] = np.broadcast_to(field, shape + field.shape[len(shape) :])
+    return Solution(**solved)
+
+
+def _again(
+    stage: Stage, problem: Problem, plan: Plan, batch: Batch, solved: Fields, wanted: np.ndarray | None
+) -> Fields:
+    """The fields that a further stage changes, for all fits."""
+    whole = {name: a for name, a in solved.items() if a.shape[: len(batch.shape)] == batch.shape}
+    changed = stages.run_stage(
+        stage,
+        lambda reading, given: launch.run(reading, plan, problem.rows, given, batch, wanted, whole),
+        problem.ridge,
+        Solution(**solved),
+    )
+    if wanted is None:
+        return changed
+    for name, new in changed.items():
+        if new is not solved[name]:  # one of the two is shared, and now the fits differ
+            changed[name] = np.where(wanted.reshape(wanted.shape + (1,) * (new.ndim - wanted.ndim)), new, solved[name])
+    return changed
+
+
+@functools.lru_cache(256)
+def _arrangement(
+    plan: Plan, shape: tuple[int, ...], design_shape: tuple[int, ...], data_shape: tuple[int, ...], p: int
+) -> tuple[Plan, dict[bool, Batch]]:
+    """The plan, and the batch for fits that share their design and for those that do not.
+
+    Along a path of penalties they share their rows instead. Arithmetic is in float64, whatever the type of the data.
+    """
+    batches = {
+        shared: Batch(shape, p, stages.sharing_axes(shape, own, p))
+        for shared, own in ((True, design_shape), (False, data_shape))
+    }
+    return plan._replace(working=_FLOAT64, shared=bool(batches[True].sharing)), batches

@@ -1,0 +1,96 @@
+"""Reads a piece of each lane's array, wherever it lies and whatever its strides, and not a byte beside it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxols.backends.cpu.buffers import CACHE_LINE, Buffer
+from jaxols.backends.cpu.code import INDEX, Code, Index, Value
+
+_PARAMETERS = ("rows", "columns", "row_stride", "column_stride", "target_stride", "ahead")
+
+
+class Source(NamedTuple):
+    """An array of up to two axes for each lane. Addresses and strides are in bytes."""
+
+    addresses: Value
+    row_stride: Value
+    column_stride: Value
+    ahead: Value  # how far beyond what is read to prefetch
+
+
+def load(source: Source, target: Buffer, first_row: Index, rows: Index, vector_lanes: int) -> None:
+    """Some rows of the source become the first of the target."""
+    code, size = target.code, target.dtype.itemsize
+    name = f"@load.{size}.{target.lanes}"
+    if name not in code.others:
+        code.others[name] = _loader(code, name, np.dtype(f"u{size}"), target.lanes, vector_lanes)
+    addresses = code.allocate(f"[{target.lanes} x i64]")
+    code.store(source.addresses + source.row_stride * first_row, addresses)
+    columns, stride = (*target.shape, 1, 1)[1], (*target.strides, 1)[0]
+    numbers = rows, columns, source.row_stride, source.column_stride, stride, source.ahead
+    code.write(f"call void {name}(ptr {target.pointer}, ptr {addresses}, {', '.join(map(str, code.alike(*numbers)))})")
+
+
+def _loader(caller: Code, name: str, dtype: np.dtype, lanes: int, vector_lanes: int) -> str:
+    """One function serves all arrays with items of one size. It goes along the axis on which they lie together."""
+    parameters = ", ".join(f"i64 %{parameter}" for parameter in _PARAMETERS)
+    code = Code(f"internal void {name}(ptr noalias %target, ptr %addresses, {parameters}) noinline #0", caller.others)
+    rows, columns, row_stride, column_stride, target_stride, ahead = (Value(code, f"%{a}", INDEX) for a in _PARAMETERS)
+    size, addresses = dtype.itemsize, code.load("%addresses", INDEX, lanes)
+    bases = [code.as_pointer(code.lane(addresses, lane)) for lane in range(lanes)]
+
+    is_dense = code.equal(column_stride, size) & code.equal(row_stride, columns * size)
+    is_one_run = is_dense & code.equal(target_stride, columns)
+    by_row = code.equal(column_stride, size) & code.less(vector_lanes - 1, columns)
+
+    def chosen(one_run: Index, along_rows: Index, along_columns: Index) -> Value:
+        return code.select(is_one_run, one_run, code.select(by_row, along_rows, along_columns))
+
+    runs, length = chosen(1, rows, columns), chosen(rows * columns, columns, rows)
+    run_stride, step = chosen(0, row_stride, column_stride), chosen(size, size, row_stride)
+    target_run, target_step = chosen(0, target_stride, 1), chosen(1, 1, target_stride)
+    in_vectors = code.equal(step, size) & code.less(vector_lanes - 1, length)
+    if lanes == 1:
+        in_vectors &= code.equal(target_step, 1)
+    gaps = code.equal(addresses - code.lane_numbers(lanes) * size, code.lane(addresses, 0))
+    side_by_side = code.equal(
+        code.value(INDEX, 1, f"zext i{lanes} {code.named(f'bitcast {gaps} to i{lanes}')} to i64"), 2**lanes - 1
+    )
+
+    for run in code.range(0, runs):
+        starts = [code.at(base, run * run_stride) for base in bases]
+        target = code.at("%target", run * target_run, lanes * size)
+        with code.when(in_vectors):
+            for turn in code.range(0, length, vector_lanes):
+                first = code.least(turn, length - vector_lanes)  # the last vector overlaps the one before
+                pointers = [code.at(start, first, size) for start in starts]
+                for pointer in pointers:
+                    code.prefetch(code.at(pointer, ahead))
+                vectors = _transposed(code, [code.load(pointer, dtype, vector_lanes) for pointer in pointers])
+                for i, vector in enumerate(vectors):
+                    code.store(vector, code.at(target, (first + i) * target_step, lanes * size))
+        with code.unless(in_vectors):
+            with code.when(side_by_side):
+                for i in code.range(0, length):
+                    pointer = code.at(starts[0], i * step)
+                    code.prefetch(code.at(pointer, 2 * CACHE_LINE))
+                    code.store(code.load(pointer, dtype, lanes), code.at(target, i * target_step, lanes * size))
+            with code.unless(side_by_side):
+                for i in code.range(0, length):
+                    vector = code.vector([code.load(code.at(start, i * step), dtype) for start in starts])
+                    code.store(vector, code.at(target, i * target_step, lanes * size))
+    return code.text()
+
+
+def _transposed(code: Code, rows: Sequence[Value]) -> list[Value]:
+    """A square of vectors, turned by swapping ever larger blocks. A single vector stays as it is."""
+    rows, lanes, gap = list(rows), len(rows), 1
+    while gap < lanes:
+        low = [lanes + j - gap if j & gap else j for j in range(lanes)]
+        high = [lanes + j if j & gap else j + gap for j in range(lanes)]
+        for i in (i for i in range(lanes) if not i & gap):
+            rows[i], rows[i + gap] = (code.shuffle(rows[i], rows[i + gap], picks) for picks in (low, high))
+        gap *= 2
+    return rows

@@ -1,0 +1,85 @@
+"""What LAPACK is to XLA: the triangular factorisation, and the packing of triangles."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jaxols.backends import graph
+from jaxols.backends.cpu.buffers import Buffer, Span
+from jaxols.backends.cpu.code import BOOL, Index, Variable
+from jaxols.backends.graph import Level, Node
+
+if TYPE_CHECKING:
+    from jaxols.backends.cpu.arrays import Arrays
+
+_BLOCKED_FROM = 16  # coefficients
+
+
+def factor(arrays: Arrays, gram: Node) -> tuple[Buffer, Buffer]:
+    """`cholesky.plain_factor`, by Gaussian elimination on [gram | I], which leaves [U | V'].
+
+    Row i loses U[m, i] / U[m, m] times each earlier row m. A block of rows does so for all earlier blocks at once.
+    """
+    code, memory, k, level = arrays.code, arrays.memory, gram.shape[0], max(gram.level, Level.SHARED)
+    lanes = memory.machine.lanes if level == Level.SHARED and k >= _BLOCKED_FROM else 1
+    height, vectors = (1, 1) if k < _BLOCKED_FROM else (6, 4) if memory.machine.registers > 16 else (4, 3)
+    width, unroll = vectors * lanes, k if k * k <= arrays.unroll else 1
+    upper, inverse = (memory.buffer((k, k), gram.dtype, level, (k + height, k + width)) for _ in range(2))
+    multiples = memory.buffer((k, height), gram.dtype, level)  # of the earlier rows, for each row of a block
+    reciprocals = memory.buffer((k,), gram.dtype, level)
+    steps = Node("iota", (), (k,), code.constant(0).dtype, Level.FIXED)
+    row, column = (graph.view(steps, (k, k), [graph.Axis(axis)]) for axis in range(2))
+    is_diagonal = graph.elementwise("eq", row, column, dtype=BOOL)
+    arrays.compute(
+        [], [(gram, upper), (graph.elementwise("convert_element_type", is_diagonal, dtype=gram.dtype), inverse)]
+    )
+
+    def subtract(matrix: Buffer, first: Index, rows: range, column: Index, start: Index, stop: Index) -> None:
+        """From some rows of the block at first, in one block of columns, the multiples of the rows start to stop."""
+        columns = [Span(column + j, lanes) if lanes > 1 else column + j for j in range(0, width, lanes)]
+        totals = [[Variable(matrix.load(first + i, j)) for j in columns] for i in rows]
+        for m in code.range(start, stop, unroll=unroll):
+            earlier = [matrix.load(m, j) for j in columns]
+            for i, own in zip(rows, totals, strict=True):
+                multiple = multiples.load(m, i)
+                for total, value in zip(own, earlier, strict=True):
+                    total.set(code.intrinsic("fma", multiple, value, total.get()))
+        for i, own in zip(rows, totals, strict=True):
+            for j, total in zip(columns, own, strict=True):
+                matrix.store(total.get(), first + i, j)
+
+    def eliminate(first: Index, rows: range, start: Index, stop: Index) -> None:
+        for m in code.range(start, stop, unroll=unroll):
+            negated = code.binary("fsub", -0.0, reciprocals.load(m))
+            for i in rows:
+                multiples.store(code.binary("fmul", upper.load(m, first + i), negated), m, i)
+        for column in code.range(first // lanes * lanes if lanes > 1 else first, k, width, unroll):
+            subtract(upper, first, rows, column, start, stop)
+        for column in code.range(0, stop, width, unroll):  # V' is zero to the right of its diagonal
+            subtract(inverse, first, rows, column, start + column - code.least(start, column), stop)
+
+    for first in code.range(0, k, height, unroll):
+        eliminate(first, range(height), 0, first)
+        for i in code.range(first, code.least(first + height, k)):
+            if height > 1:
+                eliminate(i, range(1), first, i)
+            is_kept = code.binary("fcmp une", arrays.read(gram, (i, i)), 0.0, BOOL)
+            reciprocals.store(code.select(is_kept, code.binary("fdiv", 1.0, upper.load(i, i)), 0.0), i)
+    return inverse.T, reciprocals
+
+
+def triangle(arrays: Arrays, node: Node, target: Buffer) -> None:
+    """`matrices.pack_triangle` and `matrices.unpack_symmetric`."""
+    code, (source,), packs = arrays.code, node.inputs, node.op == "pack_triangle"
+    k = source.shape[0] if packs else target.shape[0]
+    unroll, position = k if k * k <= arrays.unroll else 1, Variable(code.constant(0))
+    for i in code.range(0, k, unroll=unroll):
+        for j in code.range(i, k, unroll=unroll):
+            here = position.get()
+            if packs:
+                target.store(arrays.read(source, (i, j)), here)
+            else:
+                value = arrays.read(source, (here,))
+                target.store(value, i, j)
+                target.store(value, j, i)
+            position.set(here + 1)

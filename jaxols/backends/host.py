@@ -1,0 +1,61 @@
+"""Solves arrays in the host's memory: where they lie if the kernels can, and otherwise on JAX's default device."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxols.arrays import inputs, staging
+from jaxols.backends import selection, streaming, unstable
+from jaxols.backends.cpu import ladder
+from jaxols.backends.xla import Target
+from jaxols.core.rows import Plan, Problem
+from jaxols.solve.solution import Solution
+
+
+class Deferred:
+    """A Solution of JAX arrays on the CPU, each of which is made from a NumPy array when it is first read.
+
+    Making them all would take longer than a small fit, and would give each response a copy of a shared factor.
+    """
+
+    def __init__(self, on_host: Solution, placement: unstable.Placement) -> None:
+        self.on_host, self._placement, self._fields = on_host, placement, {}  # type: ignore[var-annotated]
+
+    def field(self, name: str) -> Any:
+        if name not in self._fields:
+            array = getattr(self.on_host, name)
+            self._fields[name] = None if array is None else self.placed(array)
+        return self._fields[name]
+
+    def placed(self, array: np.ndarray) -> Array:
+        return unstable.as_jax_array(np.asarray(array), self._placement)
+
+    def __reduce__(self) -> tuple:
+        return Solution, tuple(whole(self))
+
+
+def whole(solution: Solution | Deferred) -> Solution:
+    return Solution(*map(solution.field, Solution._fields)) if isinstance(solution, Deferred) else solution
+
+
+def solve(problem: Problem, plan: Plan) -> Solution:
+    """Solve a batch of NumPy arrays that has fits and rows."""
+    platform = staging.platform()
+    if platform == "cpu" and selection.has_cpu_kernels():
+        return ladder.solve(problem, plan)
+    with inputs.Scope(plan.dtype):
+        return streaming.solve(problem, plan, Target.of(platform))
+
+
+def solve_in_place(problem: Problem, plan: Plan) -> Deferred | None:
+    """The same if some are JAX arrays, or None unless they all lie on one CPU device and there are kernels."""
+    arrays, structure = jax.tree.flatten(problem)
+    on_device = [a for a in arrays if isinstance(a, Array)]
+    model = next((a for a in on_device if a.committed), on_device[0])
+    is_alike = all(a.sharding == model.sharding or not a.committed for a in on_device)
+    placement = unstable.placement(model)
+    if not (is_alike and placement.is_one_cpu and selection.has_cpu_kernels()):
+        return None
+    return Deferred(ladder.solve(structure.unflatten(map(np.asanyarray, arrays)), plan), placement)

@@ -1,0 +1,115 @@
+"""Moments, which are all that a solver needs to know of the rows, and their sums in plain arithmetic."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from jaxols.core import pair
+from jaxols.core.matrices import prepend, where
+from jaxols.core.pair import Number
+from jaxols.core.passes import Products, Total
+from jaxols.core.rows import Plan, Rows
+
+
+class Origin(NamedTuple):
+    """What is subtracted from each column before anything is multiplied."""
+
+    x: Float[Array, " p"]
+    y: Float[Array, ""]
+
+
+class Fading(NamedTuple):
+    """What the covariance needs of rows that have faded, each by its own factor f."""
+
+    gram: Number  # (p+2, p+2): the products of [Z, y], with f**2 in place of f
+    count: Number  # the sum of f
+    square: Number  # the sum of f**2
+
+
+class Moments(NamedTuple):
+    """The weighted sums of products of the shifted columns Z = [1, X - origin] and y - origin.
+
+    The blocks are held apart, so that responses which share a design share zz, and all that is derived from it.
+    """
+
+    zz: Number  # (p+1, p+1)
+    zy: Number  # (p+1,)
+    yy: Number
+    origin: Origin
+    nobs: Int[Array, ""]
+    noise: Float[Array, ""] | float  # the error of each sum, relative to the norms of its two columns
+    log_weight: Float[Array, ""] | None = None  # the sum of the logarithms of the weights
+    fading: Fading | None = None
+
+
+def is_used(plan: Plan, row: Rows) -> Bool[Array, ""]:
+    """A row counts if it has no NaN and a weight other than zero.
+
+    With a shared design y has no say: a missing y then spoils its own sums, and that response is fitted again.
+    """
+    used = (row.X == row.X).all()
+    if row.weights is not None:
+        used &= (row.weights == row.weights) & (row.weights != 0)
+    return used if plan.shared else used & (row.y == row.y)
+
+
+def shifted(row: Rows, origin: Origin, used: Array, exact: bool = False) -> tuple[Number, Number]:
+    """The row of Z, and y less its origin; all zero if the row is not used. If exact, they are Pairs."""
+    minus, one = pair.exact_minus if exact else pair.minus, used.astype(origin.x.dtype)
+    x, y = where(used, minus(row.X, origin.x), 0), where(used, minus(row.y, origin.y), 0)
+    return jax.tree.map(prepend, pair.widened(one) if exact else one, x), y
+
+
+def moved(gram: Number, step: Number) -> Number:
+    """The products of columns that begin with the ones, once step is added to each."""
+    half = gram + gram[:, :1] * step
+    return half + half[:1] * step[:, None]
+
+
+def sampled_origin(plan: Plan, sample: Rows, given: Any) -> Origin:
+    """A value of each column's own, which makes a constant column exactly zero. A poor one costs time, not digits."""
+    used = jax.vmap(lambda row: is_used(plan, row))(sample)
+    preferred = used | ~used.any()
+    X, y = (a.astype(plan.dtype).astype(plan.working) for a in (sample.X, sample.y))  # the origin is stored as a result
+    return Origin(_middle(jnp.where(preferred[:, None], X, np.nan)), _middle(jnp.where(preferred, y, np.nan)))
+
+
+def plain_terms(plan: Plan, row: Rows, origin: Origin) -> dict[str, Any]:
+    used = is_used(plan, row)
+    z, y = weighted_z, weighted_y = shifted(row, origin, used)
+    if row.weights is not None:
+        # A negative weight spoils the sums, and the double-word stage names the cause.
+        weight = jnp.where(row.weights < 0, np.nan, jnp.where(used, row.weights.astype(plan.working), 0))
+        weighted_z, weighted_y = weight * z, weight * y
+    return {
+        "zz": Products(weighted_z, z, symmetric=True),
+        "zy": Products(z, weighted_y),
+        "yy": Total(y * weighted_y),
+        **counting_terms(plan, row, used),
+    }
+
+
+def counting_terms(plan: Plan, row: Rows, used: Array) -> dict[str, Total]:
+    terms = {"nobs": Total(used.astype(np.int32))}
+    if row.weights is not None:
+        terms["log_weight"] = Total(jnp.log(jnp.where(used, abs(row.weights.astype(plan.working)), 1)))
+    return terms
+
+
+def plain_noise(plan: Plan, rows: Any) -> Any:
+    """Calibrated on columns of few distinct values, whose rounding errors all lean one way."""
+    return jnp.clip(jnp.asarray(rows, plan.working), 32, plan.block_rows) * (float(jnp.finfo(plan.working).eps) / 8)
+
+
+def _middle(values: Float[Array, "3 *columns"]) -> Float[Array, "*columns"]:
+    """The median of three values if all are finite, else one that is, else 0."""
+    a, b, c = values[0], values[1], values[2]
+    has_a, has_b, has_c = abs(a) < np.inf, abs(b) < np.inf, abs(c) < np.inf
+    median = jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+    return jnp.where(has_a & has_b & has_c, median, jnp.where(has_b, b, jnp.where(has_a, a, jnp.where(has_c, c, 0))))

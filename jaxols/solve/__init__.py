@@ -1,0 +1,1 @@
+"""Moments to a Solution, as ordinary JAX on the small arrays of one fit."""
