@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxols.backends import selection
+
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
 os.environ.setdefault("MPLBACKEND", "agg")
 hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -20,6 +22,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("thorough"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("kernels") and not (jax.default_backend() == "cpu" and selection.has_cpu_kernels()):
+        pytest.skip("the CPU kernels are not in use")
 
 
 @pytest.fixture(scope="session", autouse=True)

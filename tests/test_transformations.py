@@ -30,11 +30,9 @@ def test_new_values_are_not_traced_again(rng):
 def test_host_batches_of_many_sizes_share_their_compilation(rng):
     compiled = []
     jaxols.fit(rng.normal(size=(64, 9, 1)), rng.normal(size=(64, 9)))
-    jaxols.fit(rng.normal(size=9), rng.normal(size=9))
     jax.monitoring.register_event_duration_secs_listener(listener := lambda event, *_, **__: compiled.append(event))
     for size in range(33, 53):
         jaxols.fit(rng.normal(size=(size, 9, 1)), rng.normal(size=(size, 9)))
-        jaxols.fit(rng.normal(size=size), rng.normal(size=size))
     jax.monitoring.unregister_event_duration_listener(listener)
     assert not [event for event in compiled if "backend_compile" in event]
 

@@ -43,7 +43,7 @@ def in_chunks(function: Callable[[Array], Any], fits: int, size: int) -> Any:
 def revisit(
     solution: Solution, wanted: Bool[Array, " fits"], size: int, change: Callable[[Array, Solution], Fields]
 ) -> Solution:
-    """Change the wanted fits of a flat batch, size at a time. change gets their positions, padded with one too great."""
+    """Change the wanted fits of a flat batch, size at a time. change gets their positions, padded out of range."""
     fits = len(wanted)
     count, length = wanted.sum(dtype=jnp.int32), math.ceil(fits / size) * size
     queue = lax.cond(

@@ -32,7 +32,7 @@ _FITS_THAT_FILL_A_GPU = 2**14
 
 
 def run(reading: Pass, plan: Plan, rows: Rows) -> Any:
-    """A pass of plain sums that is given nothing, over a flat batch. Few long fits get a thread for each block of rows."""
+    """A pass of plain sums that is given nothing, over a flat batch. Few long fits get a thread for each block."""
     fits, n, _ = rows.shape
     if fits >= _FITS_THAT_FILL_A_GPU or n <= plan.block_rows:
         return _whole_fits(reading, plan, rows)

@@ -18,6 +18,7 @@ from jax.interpreters import mlir
 from jaxols.arrays import staging
 from jaxols.backends import host, selection, sharding, unstable, xla
 from jaxols.backends.cpu import ffi, ladder, launch
+from jaxols.backends.cpu.calls import Batch
 from jaxols.backends.xla import Target
 from jaxols.core.passes import Pass, by_name
 from jaxols.core.rows import Plan, Problem, Rows, broadcast_shapes
@@ -85,7 +86,7 @@ class _Run:
         return xla.run(self.reading, self.plan, *jax.lax.optimization_barrier(operands), ndim, target)
 
     def in_kernels(self, operands: Any, ndim: int, out: Mapping[str, np.ndarray]) -> None:
-        batch = launch.Batch(broadcast_shapes(*(a.shape[:ndim] for a in jax.tree.leaves(operands))), self.columns)
+        batch = Batch(broadcast_shapes(*(a.shape[:ndim] for a in jax.tree.leaves(operands))), self.columns)
         launch.run(self.reading, self.plan, *operands, batch, reuse=out)
 
     def giving(self, names: tuple[str, ...]) -> _Run:

@@ -52,7 +52,7 @@ def dot(left: Number, right: Number) -> Any:
     """The product of matrices or vectors. If either is a Pair, left must be."""
     if not isinstance(left, Pair):
         return jnp.dot(left, right, precision=lax.Precision.HIGHEST)  # type: ignore[arg-type]
-    return (left * right).sum(-1) if rounded(right).ndim == 1 else (left[..., None] * right).sum(-2)
+    return left.dot(right, -1) if rounded(right).ndim == 1 else left[..., None].dot(right, -2)
 
 
 def diagonal(matrix: Number) -> Any:

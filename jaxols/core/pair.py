@@ -45,9 +45,8 @@ class Pair:
         return self + -other
 
     def __mul__(self, other: Pair | Array) -> Pair:
-        product = two_product(self.hi, rounded(other))
-        rest = self.lo * other.hi + self.hi * other.lo if isinstance(other, Pair) else self.lo * other
-        return _renormalise(product.hi, product.lo + rest)
+        product = self._times(other)
+        return _renormalise(product.hi, product.lo)
 
     def scaled(self, power_of_two: Array) -> Pair:
         return Pair(self.hi * power_of_two, self.lo * power_of_two)
@@ -55,6 +54,22 @@ class Pair:
     def sum(self, axis: int) -> Pair:
         zero = np.zeros((), self.hi.dtype)
         return lax.reduce(self, Pair(zero, zero), Pair.__add__, (axis % self.hi.ndim,))  # type: ignore[arg-type]
+
+    def dot(self, other: Pair | Array, axis: int) -> Pair:
+        """(self * other).sum(axis) for a short axis, renormalised only at the end (Ogita, Rump and Oishi, 2005)."""
+
+        def add(a: Pair, b: Pair) -> Pair:
+            total = two_sum(a.hi, b.hi)
+            return Pair(total.hi, a.lo + (total.lo + b.lo))
+
+        zero, products = np.zeros((), self.hi.dtype), self._times(other)
+        total = lax.reduce(products, Pair(zero, zero), add, (axis % products.hi.ndim,))  # type: ignore[arg-type]
+        return two_sum(total.hi, total.lo)
+
+    def _times(self, other: Pair | Array) -> Pair:
+        product = two_product(self.hi, rounded(other))
+        rest = self.lo * other.hi + self.hi * other.lo if isinstance(other, Pair) else self.lo * other
+        return Pair(product.hi, product.lo + rest)
 
 
 Number = Any

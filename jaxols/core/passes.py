@@ -41,7 +41,7 @@ class Total:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Greatest:
-    """The greatest of a value over the rows."""
+    """The greatest over the rows of a value that is not NaN."""
 
     value: Array
 

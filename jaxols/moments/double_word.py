@@ -25,7 +25,7 @@ BLOCK_ROWS = 64
 class Units(NamedTuple):
     """The exponents of the powers of two by which a row is divided."""
 
-    weight: Int[Array, ""]  # of the root of the weight
+    weight: Int[Array, ""]  # of the root of the weight; 0 without weights
     x: Int[Array, " p"]
     y: Int[Array, ""]
 
@@ -50,8 +50,7 @@ def scaled_row(plan: Plan, row: Rows, origin: Origin, units: Units, used: Array)
     z, y = shifted(row, origin, used, exact=True)
     z, y = z.scaled(power_of_two(-prepend(0, units.x), plan.working)), y.scaled(power_of_two(-units.y, plan.working))
     if row.weights is None:
-        weight_unit = power_of_two(-units.weight, plan.working)
-        return z.scaled(weight_unit), y.scaled(weight_unit)
+        return z, y
     root = pair.sqrt(jnp.where(used, row.weights.astype(plan.working), 0))
     root = root.scaled(power_of_two(-units.weight, plan.working))
     return z * root, y * root

@@ -24,7 +24,7 @@ from jaxols.solve.solution import Solution, Stage, Status, choose, refreshed, st
 
 
 class _Start(NamedTuple):
-    """The solution so far, in units in which each column of Z has a weighted norm near 1."""
+    """The solution so far, in units in which each column of X has a weighted norm near 1."""
 
     origin: Origin
     units: Units
@@ -35,9 +35,10 @@ def _start(plan: Plan, sample: Rows, solution: Solution) -> _Start:
     exponent, limit = solution.exponent.astype(np.int32), -jnp.finfo(plan.working).minexp
     coef = solution.shifted_coef if plan.intercept else prepend(0, solution.shifted_coef)
     y_norm = jnp.maximum(greatest(abs(times_power_of_two(coef, exponent))), solution.residual_norm)
-    x_unit, y_unit = (jnp.clip(a - exponent[0], -limit, limit) for a in (exponent[1:], exponent_above(y_norm)))
+    weight_unit = jnp.zeros_like(exponent[0]) if sample.weights is None else exponent[0]
+    x_unit, y_unit = (jnp.clip(a - weight_unit, -limit, limit) for a in (exponent[1:], exponent_above(y_norm)))
     coef = times_power_of_two(coef, prepend(0, x_unit) - y_unit)
-    return _Start(Origin(solution.x_origin, solution.y_origin), Units(exponent[0], x_unit, y_unit), coef)
+    return _Start(Origin(solution.x_origin, solution.y_origin), Units(weight_unit, x_unit, y_unit), coef)
 
 
 def _terms(plan: Plan, row: Rows, start: _Start) -> dict[str, Any]:

@@ -81,6 +81,9 @@ class Solution(NamedTuple):
     forecast: Float[Array, "*batch"] | None = None  # at that row, from the window before
 
 
+REPORTED_FIELDS = frozenset(["coef", "stderr", "r2", "nobs", "rank", "cond", "status"])
+"""Those that users get as they are."""
+
 COEF_FIELDS = frozenset(
     ["coef", "nobs", "rank", "cond", "total_norm", "x_origin", "y_origin", "exponent", "shifted_coef", "root", "kept"]
 )

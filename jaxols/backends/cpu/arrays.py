@@ -5,6 +5,7 @@ A varying array has a fit in each lane of its elements. A shared one is vectoris
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from jaxols.backends.graph import Level, Node
 Cell = tuple[Index | Span, ...]
 
 _UNROLLED_OPERATIONS = 16  # for each element that may be unrolled
+_IDEMPOTENT = ("and", "or", "max", "min")
 _BLOCKED_FROM = 150  # elements; a smaller reduction is not worth the longer code
 
 
@@ -116,30 +118,42 @@ class Arrays:
         is_product = bool(reductions) and len(loop.nodes) <= 4 and size >= _BLOCKED_FROM
         block = (6 if len(free) == 1 else 4 if self.memory.machine.registers > 16 else 3) if is_product else 1
 
+        # Where it does no harm to meet an element twice, several are combined before they join the total.
+        is_idempotent = all(node.params["body"].returns[0].op in _IDEMPOTENT for node in reductions)
+        group = 4 if is_idempotent and not free and not unrolls and len(loop.nodes) <= 8 else 1
+
         for outer, _ in self._blocks(shape, free, span_axis, block, unrolls):
             totals = {
                 (i, node): [Variable(code.constant(start, a.dtype, lanes)) for start, a in _starts(node)]
                 for i in range(len(outer))
                 for node in reductions
             }
-            for (inner,), is_new in self._blocks(shape, reduced, span_axis, 1, unrolls):
+            for inner, is_new in self._blocks(shape, reduced, span_axis, group, unrolls):
                 for i, own in enumerate(outer):
-                    cell = tuple((own | inner)[axis] for axis in range(len(shape)))
-                    known: dict[Node, Value] = {}
-                    for node in reversed(loop.nodes):
-                        if node.op == "reduce":
-                            self._accumulate(
-                                node, totals[i, node], [self.read(a, cell, known) for a in node.inputs], is_new
-                            )
-                        else:
-                            self.read(node, cell, known)
-                    for node in loop.stored:
-                        targets[node].store(known[node], *cell)
+                    cells = [tuple((own | cell)[axis] for axis in range(len(shape))) for cell in inner]
+                    terms = [self._at_cell(loop, targets, cell) for cell in cells]
+                    for node in reductions:
+                        self._accumulate(
+                            node, totals[i, node], [a[node] for a in terms], None if is_idempotent else is_new
+                        )
             for (i, node), variables in totals.items():
                 values = [variable.get() for variable in variables]
                 values = self._across_lanes(node, values) if span_axis in reduced else values
                 for result, value in zip(node.results, values, strict=True):
                     targets[result].store(value, *(outer[i][axis] for axis in free))
+
+    def _at_cell(self, loop: Loop, targets: Mapping[Node, Buffer], cell: Cell) -> dict[Node, list[Value]]:
+        """Store the loop's elementwise results at one cell, and return the terms of its reductions there."""
+        known: dict[Node, Value] = {}
+        terms = {}
+        for node in reversed(loop.nodes):
+            if node.op == "reduce":
+                terms[node] = [self.read(a, cell, known) for a in node.inputs]
+            else:
+                self.read(node, cell, known)
+        for node in loop.stored:
+            targets[node].store(known[node], *cell)
+        return terms
 
     def _blocks(
         self, shape: Sequence[int], axes: Sequence[int], span_axis: int | None, block: int, unrolls: bool
@@ -179,9 +193,12 @@ class Arrays:
         best = min(gathers, key=lambda axis: (gathers[axis], axis in loop.reduced_axes), default=None)
         return best if best is not None and 2 * gathers[best] <= len(members) else None
 
-    def _accumulate(self, node: Node, totals: list[Variable], values: list[Value], is_new: Value | None) -> None:
+    def _accumulate(self, node: Node, totals: list[Variable], terms: list[list[Value]], is_new: Value | None) -> None:
+        def combine(a: list[Value], b: list[Value]) -> list[Value]:
+            return elementwise.call(self.code, node.params["body"], *a, *b)
+
         old = [total.get() for total in totals]
-        new = elementwise.call(self.code, node.params["body"], *old, *values)
+        new = combine(old, functools.reduce(combine, terms))
         for total, before, after in zip(totals, old, new, strict=True):
             total.set(after if is_new is None else self.code.select(is_new, after, before))
 

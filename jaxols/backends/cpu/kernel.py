@@ -40,6 +40,7 @@ from jaxols.moments.double_word import BLOCK_ROWS
 
 _SUMS_IN_REGISTERS = 36  # up to so many, all are added up row by row; more go block by block
 _UNROLLED_IN_ROWS, _UNROLLED = 10, 4  # elements of an array
+_ROWS_AT_ONCE = 16  # between two calls of the prefetcher
 _KEPT_ELEMENTS = 2**18  # of a shared design, which is prepared once for all its responses
 
 
@@ -180,6 +181,11 @@ class _Emitter:
                     self._load(node, self.arrays.buffers[node], 0, (*node.shape, 1)[0])
             self.arrays.compute(_frontier(constants, lambda node, level=level: node.level <= level))  # type: ignore[misc]
 
+        with code.when(code.less(BLOCK_ROWS, self._layout(0))):
+            for node in self.inputs[len(self.row_inputs) : 2 * len(self.row_inputs)]:
+                if node in needed:
+                    loading.prefetch_next(self._source(node), 3)
+
         totals = list(enumerate(jax.tree.leaves(self.totals), 1 + len(self.inputs) + len(results)))
         if totals:
             with code.unless(code.equal(phase, Phase.FINISH.value)):
@@ -225,7 +231,9 @@ class _Emitter:
         code, n = self.code, self._layout(0)
         widest = max(math.prod(node.shape) for node in [*self.row_inputs, *terms])
         shares = Level.SHARED in self.levels
-        tile = BLOCK_ROWS if any(a.is_pair for a in self.accumulators) or widest < 8 else 128 if shares else 32
+        self.tile = tile = (
+            BLOCK_ROWS if any(a.is_pair for a in self.accumulators) or widest < 8 else 128 if shares else 32
+        )
         kept = _KEPT_ELEMENTS // widest // tile * tile if len(self.levels) == 2 else 0
         blocked = [a for a in self.accumulators if not self._in_registers(a)]
         margin = max((size for a in blocked for size in a.block), default=0)
@@ -262,11 +270,15 @@ class _Emitter:
         strip = min(max(2 ** int(math.log2(20_000 / max(row_bytes, 1))), 8), 64)
         strips = {a: self.memory.buffer((strip, *a.shape), a.dtype, level) for a in inputs}
         running = {a: a.begin(a.cells) for a in self._accumulators(level) if self._in_registers(a)}
+        blocked = [a for a in self._accumulators(level) if a not in running]
+        sources = [(self._source(a), math.prod(a.shape) * a.dtype.itemsize) for a in inputs]
+        shares = sum(a.blocks for a in blocked) + self.tile // _ROWS_AT_ONCE
+        prefetcher = loading.Prefetcher(sources, first, self.tile, self._layout(0), shares)
         for start in code.range(0, count, strip):
             rows = code.least(count - start, strip)
             for node, buffer in strips.items():
                 self._load(node, buffer, first + start, rows)
-            for row in code.range(0, rows):
+            for row in self._rows(rows, prefetcher):
                 arrays.buffers |= {node: buffer.item(row) for node, buffer in strips.items()}
                 arrays.buffers |= {node: tiles[node].item(start + row) for node in crossing}
                 places = [(node, a.item(start + row)) for node, a in tiles.items() if a.level == level]
@@ -278,7 +290,13 @@ class _Emitter:
                 if accumulator in running:
                     accumulator.end(running[accumulator])
                 else:
-                    accumulator.add_tile(tiles, count)
+                    accumulator.add_tile(tiles, count, prefetcher.advance)
+        prefetcher.finish()
+
+    def _rows(self, count: Value, prefetcher: loading.Prefetcher) -> Iterator[Value]:
+        for first in self.code.range(0, count, _ROWS_AT_ONCE):
+            prefetcher.advance()
+            yield from self.code.range(first, self.code.least(first + _ROWS_AT_ONCE, count))
 
     def _accumulators(self, level: Level) -> list[Accumulator]:
         return [accumulator for accumulator in self.accumulators if accumulator.level == level]
@@ -292,10 +310,12 @@ class _Emitter:
         )
 
     def _load(self, node: Node, target: Buffer, first_row: Index, rows: Index) -> None:
+        loading.load(self._source(node), target, first_row, rows, self.machine.lanes)
+
+    def _source(self, node: Node) -> loading.Source:
         number = self.inputs.index(node)
         addresses = self.addresses[number] if node.level == Level.VARYING else self.code.lane(self.addresses[number], 0)
-        source = loading.Source(addresses, *(self._layout(3 + 3 * number + i) for i in range(3)))
-        loading.load(source, target, first_row, rows, self.machine.lanes)
+        return loading.Source(addresses, *(self._layout(3 + 3 * number + i) for i in range(3)))
 
     def _argument(self, name: str) -> Value:
         return Value(self.code, f"%{name}", INDEX)

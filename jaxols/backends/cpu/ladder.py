@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxols.backends.cpu import launch
-from jaxols.backends.cpu.launch import Batch
+from jaxols.backends.cpu.calls import Batch
 from jaxols.core.rows import Plan, Problem
 from jaxols.solve import stages
 from jaxols.solve.solution import Fields, Solution, Stage
@@ -15,7 +15,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 def solve(problem: Problem, plan: Plan, out: Mapping[str, np.ndarray] = {}) -> Solution:
-    """out holds arrays for some fields to be written to. A field that responses share is a broadcast view of one copy."""
+    """out holds arrays to write some fields to. A field that responses share is a broadcast view of one copy."""
     (rows, ridge), shape = problem, problem.batch_shape
     data_shape = shape if ridge is None else rows.batch_shape
     plan, batches = _arrangement(plan, shape, problem.design_shape, data_shape, rows.X.shape[-1])
@@ -27,11 +27,11 @@ def solve(problem: Problem, plan: Plan, out: Mapping[str, np.ndarray] = {}) -> S
             if wanted.any():
                 solved |= _again(stage, problem, own, batches[own.shared], solved, None if wanted.all() else wanted)
 
-    for name, field in solved.items():
-        if name in out and field is not out[name]:
-            np.copyto(out[name], field)
-        elif field.shape[: len(shape)] != shape:
-            solved[name] = np.broadcast_to(field, shape + field.shape[len(shape) :])
+    for name, target in out.items():
+        if solved[name] is not target:
+            np.copyto(target, solved[name])
+    if batches[plan.shared].sharing and not out:
+        solved = {name: _spread(field, shape) for name, field in solved.items()}
     return Solution(**solved)
 
 
@@ -52,6 +52,10 @@ def _again(
         if new is not solved[name]:  # one of the two is shared, and now the fits differ
             changed[name] = np.where(wanted.reshape(wanted.shape + (1,) * (new.ndim - wanted.ndim)), new, solved[name])
     return changed
+
+
+def _spread(field: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
+    return field if field.shape[: len(batch)] == batch else np.broadcast_to(field, batch + field.shape[len(batch) :])
 
 
 @functools.lru_cache(256)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxols.backends.cpu.buffers import CACHE_LINE, Buffer
-from jaxols.backends.cpu.code import INDEX, Code, Index, Value
+from jaxols.backends.cpu.code import INDEX, Code, Index, Value, Variable
 
-_PARAMETERS = ("rows", "columns", "row_stride", "column_stride", "target_stride", "ahead")
+_PARAMETERS = ("rows", "columns", "row_stride", "column_stride", "target_stride")
 
 
 class Source(NamedTuple):
@@ -17,7 +17,46 @@ class Source(NamedTuple):
     addresses: Value
     row_stride: Value
     column_stride: Value
-    ahead: Value  # how far beyond what is read to prefetch
+    to_next: Value  # from these fits to the ones that come next
+
+
+class Prefetcher:
+    """Asks for the next tile of rows a share at a time, so that the memory is busy while the arithmetic is."""
+
+    def __init__(self, sources: Sequence[tuple[Source, int]], first: Value, tile: int, n: Value, shares: int) -> None:
+        """Each source comes with the bytes in one of its rows. Rows that lie apart are left to the hardware."""
+        self._code = code = first.code
+        goes_on = code.less(first + tile, n)
+        start = code.select(goes_on, first + tile, 0)
+        self._streams = []
+        for source, width in sources:
+            size = code.select(code.equal(source.row_stride, width), code.least(n - start, tile) * width, 0)
+            addresses = code.allocate(f"[{source.addresses.lanes} x i64]")
+            code.store(source.addresses + code.select(goes_on, start * width, source.to_next), addresses)
+            self._streams.append((addresses, source.addresses.lanes, size, Variable(code.constant(0))))
+        self._shares, self._done = shares, Variable(code.constant(0))
+
+    def finish(self) -> None:
+        self._done.set(self._code.constant(self._shares))
+        self.advance()
+
+    def advance(self) -> None:
+        code = self._code
+        self._done.set(done := code.least(self._done.get() + 1, self._shares))
+        for addresses, lanes, size, offset in self._streams:
+            with code.repeat(offset, size * done // self._shares) as here:
+                for lane in range(lanes):
+                    code.prefetch(code.as_pointer(code.load(code.at(addresses, lane, INDEX.itemsize)) + here))
+                offset.set(here + CACHE_LINE)
+
+
+def prefetch_next(source: Source, rows: int) -> None:
+    """Ask for the start of each of the next fits' rows."""
+    code = source.addresses.code
+    for row in code.range(0, rows):
+        addresses = source.addresses + (source.to_next + source.row_stride * row)
+        for lane in range(addresses.lanes):
+            code.prefetch(code.as_pointer(code.lane(addresses, lane)))
 
 
 def load(source: Source, target: Buffer, first_row: Index, rows: Index, vector_lanes: int) -> None:
@@ -29,7 +68,7 @@ def load(source: Source, target: Buffer, first_row: Index, rows: Index, vector_l
     addresses = code.allocate(f"[{target.lanes} x i64]")
     code.store(source.addresses + source.row_stride * first_row, addresses)
     columns, stride = (*target.shape, 1, 1)[1], (*target.strides, 1)[0]
-    numbers = rows, columns, source.row_stride, source.column_stride, stride, source.ahead
+    numbers = rows, columns, source.row_stride, source.column_stride, stride
     code.write(f"call void {name}(ptr {target.pointer}, ptr {addresses}, {', '.join(map(str, code.alike(*numbers)))})")
 
 
@@ -37,7 +76,7 @@ def _loader(caller: Code, name: str, dtype: np.dtype, lanes: int, vector_lanes: 
     """One function serves all arrays with items of one size. It goes along the axis on which they lie together."""
     parameters = ", ".join(f"i64 %{parameter}" for parameter in _PARAMETERS)
     code = Code(f"internal void {name}(ptr noalias %target, ptr %addresses, {parameters}) noinline #0", caller.others)
-    rows, columns, row_stride, column_stride, target_stride, ahead = (Value(code, f"%{a}", INDEX) for a in _PARAMETERS)
+    rows, columns, row_stride, column_stride, target_stride = (Value(code, f"%{a}", INDEX) for a in _PARAMETERS)
     size, addresses = dtype.itemsize, code.load("%addresses", INDEX, lanes)
     bases = [code.as_pointer(code.lane(addresses, lane)) for lane in range(lanes)]
 
@@ -52,8 +91,9 @@ def _loader(caller: Code, name: str, dtype: np.dtype, lanes: int, vector_lanes: 
     run_stride, step = chosen(0, row_stride, column_stride), chosen(size, size, row_stride)
     target_run, target_step = chosen(0, target_stride, 1), chosen(1, 1, target_stride)
     in_vectors = code.equal(step, size) & code.less(vector_lanes - 1, length)
+    is_packed = code.equal(target_step, 1)
     if lanes == 1:
-        in_vectors &= code.equal(target_step, 1)
+        in_vectors &= is_packed
     gaps = code.equal(addresses - code.lane_numbers(lanes) * size, code.lane(addresses, 0))
     side_by_side = code.equal(
         code.value(INDEX, 1, f"zext i{lanes} {code.named(f'bitcast {gaps} to i{lanes}')} to i64"), 2**lanes - 1
@@ -62,15 +102,10 @@ def _loader(caller: Code, name: str, dtype: np.dtype, lanes: int, vector_lanes: 
     for run in code.range(0, runs):
         starts = [code.at(base, run * run_stride) for base in bases]
         target = code.at("%target", run * target_run, lanes * size)
-        with code.when(in_vectors):
-            for turn in code.range(0, length, vector_lanes):
-                first = code.least(turn, length - vector_lanes)  # the last vector overlaps the one before
-                pointers = [code.at(start, first, size) for start in starts]
-                for pointer in pointers:
-                    code.prefetch(code.at(pointer, ahead))
-                vectors = _transposed(code, [code.load(pointer, dtype, vector_lanes) for pointer in pointers])
-                for i, vector in enumerate(vectors):
-                    code.store(vector, code.at(target, (first + i) * target_step, lanes * size))
+        with code.when(in_vectors & is_packed):  # the usual case, which is quicker for its constant step
+            _copy_vectors(code, starts, target, 1, length, dtype, vector_lanes)
+        with code.when(in_vectors), code.unless(is_packed):
+            _copy_vectors(code, starts, target, target_step, length, dtype, vector_lanes)
         with code.unless(in_vectors):
             with code.when(side_by_side):
                 for i in code.range(0, length):
@@ -82,6 +117,20 @@ def _loader(caller: Code, name: str, dtype: np.dtype, lanes: int, vector_lanes: 
                     vector = code.vector([code.load(code.at(start, i * step), dtype) for start in starts])
                     code.store(vector, code.at(target, i * target_step, lanes * size))
     return code.text()
+
+
+def _copy_vectors(
+    code: Code, starts: Sequence[str], target: str, target_step: Index, length: Value, dtype: np.dtype, width: int
+) -> None:
+    element = len(starts) * dtype.itemsize
+    for turn in code.range(0, length, width):
+        first = code.least(turn, length - width)  # the last vector overlaps the one before
+        vectors = _transposed(
+            code, [code.load(code.at(start, first, dtype.itemsize), dtype, width) for start in starts]
+        )
+        corner = code.at(target, first * target_step, element)
+        for i, vector in enumerate(vectors):
+            code.store(vector, code.at(corner, i * target_step, element))
 
 
 def _transposed(code: Code, rows: Sequence[Value]) -> list[Value]:

@@ -11,8 +11,10 @@ _pool = ThreadPoolExecutor(os.cpu_count(), "jaxols")
 
 
 def share(work: Callable[[Iterator[Any]], None], tasks: Sequence[Any], threads: int) -> None:
-    """Call work on each thread, with one iterator over the tasks. No thread is still at it when this returns or raises."""
+    """Call work on each thread, with one iterator over the tasks. None is still at it when this returns or raises."""
     queue = iter(tasks)
+    if threads == 1:
+        return work(queue)
     helpers: list[Future] = []
     try:
         with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no more threads

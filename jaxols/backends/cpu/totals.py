@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxols.backends import graph
@@ -20,7 +21,7 @@ from jaxols.backends.cpu.buffers import Buffer, Span
 from jaxols.backends.cpu.code import Index, Value, Variable
 from jaxols.backends.cpu.elementwise import fused_multiply_add
 from jaxols.backends.graph import Body, Level, Node
-from jaxols.core.pair import Pair, two_product, two_sum
+from jaxols.core.pair import Pair
 from jaxols.core.passes import Greatest, Products, Reduction, merge
 
 Reader = Callable[[Node, Cell], Value]
@@ -57,6 +58,10 @@ class Accumulator:
         """All that need a sum of their own."""
         return [cell for cell in np.ndindex(self.shape) if not self._is_symmetric or cell[0] >= cell[1]]
 
+    @property
+    def blocks(self) -> int:
+        return self._count_blocks(*(1, 1, *self.block)[-2:])
+
     def clear(self) -> None:
         start = graph.view(graph.constant(self._start, self._dtype), self.shape, [])
         self._arrays.compute([], [(start, buffer) for buffer in self.buffers])
@@ -84,10 +89,11 @@ class Accumulator:
             for buffer, value in zip(self.buffers, elementwise.call(self._code, self._merge, *values), strict=True):
                 buffer.store(value, *cell)
 
-    def add_tile(self, tiles: dict[Node, Buffer], rows: Index) -> None:
+    def add_tile(self, tiles: dict[Node, Buffer], rows: Index, before_block: Callable[[], None]) -> None:
         """Each tile holds a term for each row, with room for whole blocks."""
 
         def add_block(corner: Sequence[Index], is_diagonal: bool = False) -> None:
+            before_block()
             steps = [range(0, size, self._lanes if i == len(corner) - 1 else 1) for i, size in enumerate(self.block)]
             offsets = [cell for cell in itertools.product(*steps) if not is_diagonal or cell[0] >= cell[1]]
             indices = [{i: first + i for i in own} for first, own in zip(corner, steps, strict=True)]
@@ -124,17 +130,22 @@ class Accumulator:
                 for buffer in self.buffers:
                     buffer.store(buffer.load(i, j), j, i)
 
+    def _count_blocks(self, rows: int, columns: int) -> int:
+        height, width = (1, 1, *self.shape)[-2:]
+        return sum(math.ceil((height - first * self._is_symmetric) / rows) for first in range(0, width, columns))
+
     def _best_block(self) -> tuple[int, ...]:
         """The shape of the block that fits the registers and takes the fewest cycles, its padding included."""
         words, registers, lanes = len(self.factors[0]), self._arrays.memory.machine.registers, self._lanes
         height, width = (1, 1, *self.shape)[-2:]
-        operations = 1 if words == 1 else 8
+        operations = 1 if words == 1 else 6
 
         def cycles(block: tuple[int, int]) -> float:
-            (rows, vectors), columns = block, range(0, width, block[1] * lanes)
-            blocks = sum(math.ceil((height - column * self._is_symmetric) / rows) for column in columns)
-            # Two operations and two loads a cycle, and four cycles before a sum can be added to again.
-            return blocks * max(operations * rows * vectors, words * (rows + vectors), 8) + blocks
+            rows, vectors = block
+            blocks = self._count_blocks(rows, vectors * lanes)
+            diagonal = math.ceil(width / rows) * rows * (rows - 1) / 2 if self._is_symmetric and lanes == 1 else 0
+            # Fewer than 8 operations wait for each other, and loads from the second cache are not quite free.
+            return blocks * (max(operations * rows * vectors, 8) + words * (rows + vectors) / 2) - operations * diagonal
 
         candidates = [
             (rows, vectors)
@@ -156,12 +167,17 @@ def _body(function: Callable[..., Any], *models: Any) -> Body:
 def _plain(term: Reduction) -> Callable[..., Any]:
     if isinstance(term, Products):
         return lambda total, a, b: fused_multiply_add(a, b, total)
-    return lambda total, value: merge(term, total, value)
+    if isinstance(term, Greatest):
+        return lambda total, value: jnp.where(value > total, value, total)  # one instruction, as it ignores NaN
+    return lambda total, value: total + value
 
 
 def _compensated(total: Pair, a: Pair, b: Pair) -> Pair:
-    """One step of Dot2 (Ogita, Rump and Oishi, 2005). The low word is left to grow until the tile ends."""
-    product = two_product(a.hi, b.hi)
-    rest = fused_multiply_add(a.hi, b.lo, fused_multiply_add(a.lo, b.hi, product.lo))
-    leading = two_sum(total.hi, product.hi)
-    return Pair(leading.hi, total.lo + (leading.lo + rest))
+    """One step of Dot2 (Ogita, Rump and Oishi, 2005). The low word is left to grow until the tile ends.
+
+    It is `two_sum` of the total and the rounded product, with the product's own error taken in by the same step.
+    """
+    leading = total.hi + a.hi * b.hi
+    added = leading - total.hi
+    rest = fused_multiply_add(a.hi, b.lo, fused_multiply_add(a.lo, b.hi, fused_multiply_add(a.hi, b.hi, -added)))
+    return Pair(leading, total.lo + ((total.hi - (leading - added)) + rest))

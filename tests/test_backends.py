@@ -1,0 +1,172 @@
+"""Which back end runs, and the kernels' life in a process: threads, forks, Ctrl-C, errors and exit."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxols
+from jaxols.backends.cpu import launch, machine
+from tests.reference import base, statsmodels_fit
+
+_, x, y, _ = base()
+COEF = [1.006740, 1.561755]
+
+
+def python(code, **options):
+    return subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def lowered():
+    return jax.jit(lambda x, y: jaxols.fit(x, y).coef).lower(np.float32(x), np.float32(y)).as_text()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("reason", ["the environment", "no LLVM"])
+def test_plain_xla_answers_without_kernels(monkeypatch, reason):
+    assert "jaxols_kernel" in lowered()
+    if reason == "the environment":
+        monkeypatch.setenv("JAXOLS_BACKEND", "xla")
+    else:
+        monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+        monkeypatch.setattr(machine, "_llvm", machine._llvm.__wrapped__)
+        monkeypatch.setattr(machine, "host", machine.host.__wrapped__)
+    monkeypatch.delattr(launch, "run")
+    assert "jaxols_kernel" not in lowered()
+    for array in (np.float32, jnp.float32):
+        assert_allclose(jaxols.fit(array(x), array(y)).coef, COEF, 1e-5)
+
+
+def test_an_unknown_back_end_is_an_error(monkeypatch):
+    monkeypatch.setenv("JAXOLS_BACKEND", "fast")
+    with pytest.raises(ValueError, match="JAXOLS_BACKEND is 'fast'"):
+        jaxols.fit(x, y)
+
+
+def test_an_exported_program_needs_no_kernels():
+    arrays = np.float32(x), np.float32(y)
+    exported = jax.export.export(jax.jit(lambda x, y: jaxols.fit(x, y).coef))(*arrays)
+    assert "jaxols_kernel" not in exported.mlir_module()
+    assert_allclose(exported.call(*arrays), COEF, 1e-5)
+
+
+def test_a_fit_of_jax_arrays_is_one_pytree_however_it_was_made(rng):
+    X, Y = jnp.float32(rng.normal(size=(30, 9))), jnp.float32(rng.normal(size=(20, 30)))
+    eager, traced = jaxols.fit(X, Y), jax.jit(jaxols.fit)(X, Y)
+    assert jax.tree.structure(eager) == jax.tree.structure(traced)
+    for fit in (eager, pickle.loads(pickle.dumps(jaxols.fit(X, Y)))):
+        assert all(isinstance(a, jax.Array) and len(a) == 20 for a in [*jax.tree.leaves(fit), fit.tvalue, fit.aic])
+        assert_allclose(jax.vmap(lambda one: one.cov)(fit), traced.cov, 1e-4, 1e-7)
+
+
+@pytest.mark.kernels
+def test_an_error_in_the_handler_reaches_the_caller(monkeypatch):
+    def fail(*arguments, **options):
+        raise MemoryError("no room for the scratch area")
+
+    solve = jax.jit(lambda x, y: jaxols.fit(x, y).coef)
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "run", fail)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="MemoryError: no room for the scratch area"):
+            solve(x, y).block_until_ready()
+    assert_allclose(solve(x, y), COEF, 1e-5)
+
+
+def test_calls_from_several_threads(rng):
+    problems = [(rng.normal(size=(500, 40, p)), rng.normal(size=(500, 40))) for p in [6, 7] * 8]
+    compiled = jax.jit(lambda X, y: jaxols.fit(X, y).coef)
+    with ThreadPoolExecutor(8) as pool:
+        direct = pool.map(lambda problem: jaxols.fit(*problem).coef, problems)
+        in_jit = pool.map(lambda problem: np.asarray(compiled(*problem)), problems)
+    for (X, y), coef, narrow in zip(problems, direct, in_jit, strict=True):
+        assert_allclose(coef[-1], statsmodels_fit(X[-1], y[-1]).params, atol=1e-12)
+        assert_array_equal(coef, jaxols.fit(X, y).coef)
+        assert_allclose(narrow, coef, atol=1e-4)
+
+
+FORK = """
+import multiprocessing, numpy as np, jaxols
+def slope(p):
+    X = np.random.default_rng(p).normal(size=(5000, 30, p))
+    return round(jaxols.fit(X, 3 * X.sum(-1)).coef[-1, 1], 9)
+slope(2)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(*pool.map_async(slope, [2, 3]).get(100))
+"""
+
+
+@pytest.mark.kernels
+def test_a_forked_worker_fits_old_and_new_widths():
+    output, errors = python(FORK).communicate(timeout=200)
+    assert output == "3.0 3.0\n", errors
+
+
+ENDLESS = """
+import sys, threading, time, jax, numpy as np, jaxols
+rng = np.random.default_rng(0)
+X, y = rng.normal(size=(4000, 30)), rng.normal(size=4000)
+jaxols.fit(X, y)
+endless = np.broadcast_to(X, (200_000, *X.shape)), y  # takes many seconds
+"""
+
+
+@pytest.mark.kernels
+def test_ctrl_c_stops_a_long_call():
+    process = python(ENDLESS + "print(flush=True); jaxols.fit(*endless)")
+    process.stdout.readline()
+    time.sleep(0.3)
+    process.send_signal(signal.SIGINT)
+    output, errors = process.communicate(timeout=100)
+    assert "KeyboardInterrupt" in errors
+    assert "threads.py" in errors  # it was among the tasks, and not after them
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "threading.Thread(target=jaxols.fit, args=(endless[0][:3000], y), daemon=True).start(); time.sleep(0.05)",
+        "step = jax.jit(lambda X, y: jax.lax.fori_loop(0, 3000, lambda i, y: y + jaxols.fit(X, y).r2, y)); step(X, y)",
+    ],
+)
+def test_exit_during_a_call(ending):
+    process = python(ENDLESS + ending, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    _, errors = process.communicate(timeout=200)
+    assert (process.returncode, errors) == (0, "")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("fits", "n", "p"), [(20000, 250, 4), (2, 1_500_000, 7), (1, 150_000, 300)])
+def test_memory_beyond_input_and_output_is_under_a_tenth_of_the_input(rng, fits, n, p):
+    X, y = np.asfortranarray(rng.normal(size=(fits, n, p))), rng.normal(size=(fits, n))
+    jaxols.fit(X[:1, : 2 * p], y[:1, : 2 * p])
+    tracemalloc.start()
+    fit = jaxols.fit(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak - sum(a.nbytes for a in jax.tree.leaves(fit)) < X.nbytes / 10
+
+
+@pytest.mark.kernels
+def test_memory_does_not_grow_with_the_shapes_seen(rng):
+    X, y = rng.normal(size=(2, 1500, 2)), rng.normal(size=(2, 1500))
+    tracemalloc.start()
+    held = []
+    for lengths in (range(20, 700), range(700, 1400)):
+        for n in lengths:
+            jaxols.fit(X[:, :n], y[:, :n])
+        held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert held[1] - held[0] < 200_000
