@@ -102,7 +102,7 @@ def check_labels(**values: Any) -> None:
 def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
     """Check the arguments of a fit. With line, X is x of shape (..., n)."""
     x_name = "x" if line else "X"
-    if type(y) is not np.ndarray or (type(weights) is not np.ndarray and weights is not None):
+    if not (weights is None and isinstance(y, np.ndarray | jax.Array)):  # one labelled input has none to differ from
         check_labels(**{x_name: X}, y=y, weights=weights)
     X, y = as_array(x_name, X, series_in_columns=line), as_array("y", y, series_in_columns=True)
     if X.ndim == 0 or y.ndim == 0:

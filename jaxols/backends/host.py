@@ -51,11 +51,10 @@ def solve(problem: Problem, plan: Plan) -> Solution:
 
 def solve_in_place(problem: Problem, plan: Plan) -> Deferred | None:
     """The same if some are JAX arrays, or None unless they all lie on one CPU device and there are kernels."""
-    arrays, structure = jax.tree.flatten(problem)
-    on_device = [a for a in arrays if isinstance(a, Array)]
-    model = next((a for a in on_device if a.committed), on_device[0])
-    is_alike = all(a.sharding == model.sharding or not a.committed for a in on_device)
-    placement = unstable.placement(model)
+    arrays, structure = jax.tree_util.tree_flatten(problem)
+    placements = [unstable.placement(a) for a in arrays if not isinstance(a, np.ndarray | np.generic)]
+    placement, *others = [own for own in placements if own.committed] or placements
+    is_alike = all(own.devices == placement.devices for own in others)
     if not (is_alike and placement.is_one_cpu and selection.has_cpu_kernels()):
         return None
     return Deferred(ladder.solve(structure.unflatten(map(np.asanyarray, arrays)), plan), placement)

@@ -49,21 +49,27 @@ class Placement(NamedTuple):
     sharding: Any
     devices: list
     committed: bool
-
-    @property
-    def is_one_cpu(self) -> bool:
-        return len(self.devices) == 1 and self.devices[0].platform == "cpu"
+    is_one_cpu: bool
 
 
 def placement(array: Array) -> Placement:
-    devices = list(array.sharding.device_set)
-    return Placement(jax.sharding.make_single_device_sharding(devices[0]), devices, array.committed)
+    return _placement(array.sharding, array.committed)
+
+
+@functools.lru_cache(64)
+def _placement(sharding: Any, committed: bool) -> Placement:
+    devices = list(sharding.device_set)
+    is_one_cpu = len(devices) == 1 and devices[0].platform == "cpu"
+    return Placement(jax.sharding.make_single_device_sharding(devices[0]), devices, committed, is_one_cpu)
 
 
 def as_jax_array(array: np.ndarray, where: Placement) -> Array:
     """A host array on one device, in its own type. `jax.device_put` takes longer than a small fit."""
-    aval = jax.core.ShapedArray(array.shape, array.dtype)
+    aval = _aval(array.shape, array.dtype)
     return _device_put()(aval, where.sharding, [array], where.devices, where.committed, enable_x64=True)
+
+
+_aval = functools.lru_cache(256)(jax.core.ShapedArray)
 
 
 @functools.cache

@@ -128,7 +128,8 @@ class Arrays:
                 for i in range(len(outer))
                 for node in reductions
             }
-            for inner, is_new in self._blocks(shape, reduced, span_axis, group, unrolls):
+            bounds = self._nonzero_terms(loop, outer) if is_product and span_axis not in reduced else None
+            for inner, is_new in bounds or self._blocks(shape, reduced, span_axis, group, unrolls):
                 for i, own in enumerate(outer):
                     cells = [tuple((own | cell)[axis] for axis in range(len(shape))) for cell in inner]
                     terms = [self._at_cell(loop, targets, cell) for cell in cells]
@@ -141,6 +142,24 @@ class Arrays:
                 values = self._across_lanes(node, values) if span_axis in reduced else values
                 for result, value in zip(node.results, values, strict=True):
                     targets[result].store(value, *(outer[i][axis] for axis in free))
+
+    def _nonzero_terms(self, loop: Loop, cells: list[dict[int, Any]]) -> Iterator[tuple[list[dict], None]] | None:
+        """A loop that leaves out the zeros of a triangular factor, if this is a matrix product with one."""
+        if len(loop.nodes) != 2 or not loop.nodes[1].params.get("may_fuse") or loop.stored:
+            return None
+        (summed,), size = loop.reduced_axes, loop.nodes[1].shape[-1]
+        for factor in loop.nodes[1].inputs:
+            if routines.is_upper_triangular(factor.base):
+                row, column = factor.params["axes"] if factor.op == "view" else (graph.Axis(0), graph.Axis(1))
+                first, last = (
+                    cell.get(row.source if column.source == summed else column.source) for cell in (cells[0], cells[-1])
+                )
+                if first is None or (row[1:], column[1:]) != ((0, 1), (0, 1)):
+                    return None
+                first, stop = (first.start, last.start + last.lanes) if isinstance(first, Span) else (first, last + 1)
+                terms = self.code.range(first, size) if column.source == summed else self.code.range(0, stop)
+                return (([{summed: i}], None) for i in terms)
+        return None
 
     def _at_cell(self, loop: Loop, targets: Mapping[Node, Buffer], cell: Cell) -> dict[Node, list[Value]]:
         """Store the loop's elementwise results at one cell, and return the terms of its reductions there."""

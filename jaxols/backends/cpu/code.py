@@ -203,7 +203,7 @@ class Code:
     def prefetch(self, pointer: str) -> None:
         """A hint, which cannot fault wherever it points."""
         self.others["@llvm.prefetch.p0"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
-        self.write(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+        self.write(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
 
     def range(self, start: Index, stop: Index, step: int = 1, unroll: int = 1) -> Iterator[Index]:
         """A loop, whose body is written once; or once for each turn, if they are known and no more than unroll."""

@@ -28,7 +28,7 @@ import numpy as np
 from jax import lax
 
 from jaxols.backends import graph
-from jaxols.backends.cpu import elementwise, loading, machine
+from jaxols.backends.cpu import elementwise, transfer, machine
 from jaxols.backends.cpu.arrays import Arrays
 from jaxols.backends.cpu.buffers import Buffer, Machine, Memory, row_major
 from jaxols.backends.cpu.code import INDEX, Code, Index, Value, Variable
@@ -40,7 +40,7 @@ from jaxols.moments.double_word import BLOCK_ROWS
 
 _SUMS_IN_REGISTERS = 36  # up to so many, all are added up row by row; more go block by block
 _UNROLLED_IN_ROWS, _UNROLLED = 10, 4  # elements of an array
-_ROWS_AT_ONCE = 16  # between two calls of the prefetcher
+_ROWS_AT_ONCE = 4  # between two calls of the prefetcher
 _KEPT_ELEMENTS = 2**18  # of a shared design, which is prepared once for all its responses
 
 
@@ -138,7 +138,7 @@ class _Emitter:
         return Kernel(text, self.memory.size, self.results, self.totals, self.terms)
 
     def _locate(self, first: Value, stop: Value) -> None:
-        """Choose the next fits, and find their inputs. Lanes beyond their count repeat the last of them."""
+        """Choose the next fits, and find their inputs. Lanes beyond their count repeat one of them, to its last store."""
         code, lanes, inputs = self.code, self.memory.lanes(self.levels[-1]), len(self.inputs)
         self.count = code.least(stop - first, lanes)
         fits, chosen = Variable(code.least(code.lane_numbers(lanes) + first, stop - 1)), self._pointer(0)
@@ -184,7 +184,7 @@ class _Emitter:
         with code.when(code.less(BLOCK_ROWS, self._layout(0))):
             for node in self.inputs[len(self.row_inputs) : 2 * len(self.row_inputs)]:
                 if node in needed:
-                    loading.prefetch_next(self._source(node), 3)
+                    transfer.prefetch_next(self._source(node), 3)
 
         totals = list(enumerate(jax.tree.leaves(self.totals), 1 + len(self.inputs) + len(results)))
         if totals:
@@ -199,14 +199,22 @@ class _Emitter:
                             self.arrays.copy(outside, own)
 
         with code.unless(code.equal(phase, Phase.SUM.value)):
-            places = {}
             for level in self._each_level():
-                own = [(a, self.arrays.new_buffer(a)) for a in results if a.level == level]
-                self.arrays.compute(_frontier(results, lambda node, level=level: node.level <= level), own)  # type: ignore[misc]
-                places = {node: self.arrays.held(buffer) for node, buffer in own}
-                numbered = [(i, places[a]) for i, a in enumerate(results, 1 + len(self.inputs)) if a in places]
-                for inside, outside in self._outside(numbered, level):
-                    self.arrays.copy(inside, outside)
+                self._finish(results, level)
+
+    def _finish(self, results: Sequence[Node], level: Level) -> None:
+        """Compute the results of this level, and what the next reads of it, and write them out."""
+        numbered = [(i, a) for i, a in enumerate(results, 1 + len(self.inputs)) if a.level == level]
+        places = [(node, self.arrays.new_buffer(node)) for _, node in numbered]
+        self.arrays.compute(_frontier(results, lambda node: node.level <= level), places)
+        short = []
+        for (number, node), (_, buffer) in zip(numbered, places, strict=True):
+            if math.prod(node.shape) >= buffer.lanes > 1:
+                transfer.store(buffer, self._address(number, node, self.places[level]))
+            else:
+                short.append((number, self.arrays.held(buffer)))
+        for inside, outside in self._outside(short, level):
+            self.arrays.copy(inside, outside)
 
     def _each_level(self) -> Iterator[Level]:
         """What is shared is done only for the first fits that share it."""
@@ -220,12 +228,15 @@ class _Emitter:
         code, own = self.code, [(number, node) for number, node in numbered if node.level == level]
         places = code.allocate(f"[{self.places[level].lanes} x i64]")
         code.store(self.places[level], places)
-        for lane in code.range(0, self.count if level == Level.VARYING else 1):
+        for lane in code.range(0, self.memory.lanes(level) if own else 0):
             place = code.load(code.at(places, lane, INDEX.itemsize))
             for number, node in own:
-                pointer = code.as_pointer(self._pointer(number) + place * (math.prod(node.shape) * node.dtype.itemsize))
+                pointer = code.as_pointer(self._address(number, node, place))
                 outside = Buffer(code, pointer, node.shape, row_major(node.shape), node.dtype, 1)
                 yield self.arrays.buffers[node].of_lane(lane), outside
+
+    def _address(self, number: int, node: Node, place: Value) -> Value:
+        return self._pointer(number) + place * (math.prod(node.shape) * node.dtype.itemsize)
 
     def _sum(self, terms: Sequence[Node], by_row: set[Node]) -> None:
         code, n = self.code, self._layout(0)
@@ -273,7 +284,7 @@ class _Emitter:
         blocked = [a for a in self._accumulators(level) if a not in running]
         sources = [(self._source(a), math.prod(a.shape) * a.dtype.itemsize) for a in inputs]
         shares = sum(a.blocks for a in blocked) + self.tile // _ROWS_AT_ONCE
-        prefetcher = loading.Prefetcher(sources, first, self.tile, self._layout(0), shares)
+        prefetcher = transfer.Prefetcher(sources, first, self.tile, self._layout(0), shares)
         for start in code.range(0, count, strip):
             rows = code.least(count - start, strip)
             for node, buffer in strips.items():
@@ -293,7 +304,7 @@ class _Emitter:
                     accumulator.add_tile(tiles, count, prefetcher.advance)
         prefetcher.finish()
 
-    def _rows(self, count: Value, prefetcher: loading.Prefetcher) -> Iterator[Value]:
+    def _rows(self, count: Value, prefetcher: transfer.Prefetcher) -> Iterator[Value]:
         for first in self.code.range(0, count, _ROWS_AT_ONCE):
             prefetcher.advance()
             yield from self.code.range(first, self.code.least(first + _ROWS_AT_ONCE, count))
@@ -310,12 +321,12 @@ class _Emitter:
         )
 
     def _load(self, node: Node, target: Buffer, first_row: Index, rows: Index) -> None:
-        loading.load(self._source(node), target, first_row, rows, self.machine.lanes)
+        transfer.load(self._source(node), target, first_row, rows, self.machine.lanes)
 
-    def _source(self, node: Node) -> loading.Source:
+    def _source(self, node: Node) -> transfer.Source:
         number = self.inputs.index(node)
         addresses = self.addresses[number] if node.level == Level.VARYING else self.code.lane(self.addresses[number], 0)
-        return loading.Source(addresses, *(self._layout(3 + 3 * number + i) for i in range(3)))
+        return transfer.Source(addresses, *(self._layout(3 + 3 * number + i) for i in range(3)))
 
     def _argument(self, name: str) -> Value:
         return Value(self.code, f"%{name}", INDEX)

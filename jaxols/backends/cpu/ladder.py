@@ -21,7 +21,7 @@ def solve(problem: Problem, plan: Plan, out: Mapping[str, np.ndarray] = {}) -> S
     plan, batches = _arrangement(plan, shape, problem.design_shape, data_shape, rows.X.shape[-1])
     solved = launch.run(stages.PLAIN, plan, rows, ridge, batches[plan.shared], reuse=out)
 
-    if solved["next_stage"].any():
+    if np.count_nonzero(solved["next_stage"]):
         for stage, own in stages.further_stages(plan, ridge is not None):
             wanted = np.asarray(stages.wants(stage, Solution(**solved)))
             if wanted.any():

@@ -68,6 +68,10 @@ def factor(arrays: Arrays, gram: Node) -> tuple[Buffer, Buffer]:
     return inverse.T, reciprocals
 
 
+def is_upper_triangular(node: Node) -> bool:
+    return node.op == "result" and node.inputs[0].op == "plain_factor" and len(node.shape) == 2
+
+
 def triangle(arrays: Arrays, node: Node, target: Buffer) -> None:
     """`matrices.pack_triangle` and `matrices.unpack_symmetric`."""
     code, (source,), packs = arrays.code, node.inputs, node.op == "pack_triangle"

@@ -1,5 +1,6 @@
-"""Reads a piece of each lane's array, wherever it lies and whatever its strides, and not a byte beside it."""
+"""Moves numbers between each lane's own array and a kernel's vectors: for any strides, and not a byte beside them."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,8 +32,7 @@ class Prefetcher:
         self._streams = []
         for source, width in sources:
             size = code.select(code.equal(source.row_stride, width), code.least(n - start, tile) * width, 0)
-            addresses = code.allocate(f"[{source.addresses.lanes} x i64]")
-            code.store(source.addresses + code.select(goes_on, start * width, source.to_next), addresses)
+            addresses = _in_memory(source.addresses + code.select(goes_on, start * width, source.to_next))
             self._streams.append((addresses, source.addresses.lanes, size, Variable(code.constant(0))))
         self._shares, self._done = shares, Variable(code.constant(0))
 
@@ -65,11 +65,38 @@ def load(source: Source, target: Buffer, first_row: Index, rows: Index, vector_l
     name = f"@load.{size}.{target.lanes}"
     if name not in code.others:
         code.others[name] = _loader(code, name, np.dtype(f"u{size}"), target.lanes, vector_lanes)
-    addresses = code.allocate(f"[{target.lanes} x i64]")
-    code.store(source.addresses + source.row_stride * first_row, addresses)
+    addresses = _in_memory(source.addresses + source.row_stride * first_row)
     columns, stride = (*target.shape, 1, 1)[1], (*target.strides, 1)[0]
     numbers = rows, columns, source.row_stride, source.column_stride, stride
     code.write(f"call void {name}(ptr {target.pointer}, ptr {addresses}, {', '.join(map(str, code.alike(*numbers)))})")
+
+
+def store(source: Buffer, addresses: Value) -> None:
+    """A contiguous varying array of at least as many elements as lanes goes to these addresses."""
+    code, size = source.code, source.dtype.itemsize
+    name = f"@store.{size}.{source.lanes}"
+    if name not in code.others:
+        code.others[name] = _storer(code, name, np.dtype(f"u{size}"), source.lanes)
+    code.write(f"call void {name}(ptr {source.pointer}, ptr {_in_memory(addresses)}, i64 {math.prod(source.shape)})")
+
+
+def _storer(caller: Code, name: str, dtype: np.dtype, lanes: int) -> str:
+    code = Code(f"internal void {name}(ptr noalias %source, ptr %addresses, i64 %length) noinline #0", caller.others)
+    addresses, length = code.load("%addresses", INDEX, lanes), Value(code, "%length", INDEX)
+    targets = [code.as_pointer(code.lane(addresses, lane)) for lane in range(lanes)]
+    for turn in code.range(0, length, lanes):
+        first = code.least(turn, length - lanes)
+        corner = code.at("%source", first, lanes * dtype.itemsize)
+        vectors = [code.load(code.at(corner, i, lanes * dtype.itemsize), dtype, lanes) for i in range(lanes)]
+        for target, vector in zip(targets, _transposed(code, vectors), strict=True):
+            code.store(vector, code.at(target, first, dtype.itemsize))
+    return code.text()
+
+
+def _in_memory(addresses: Value) -> str:
+    pointer = addresses.code.allocate(f"[{addresses.lanes} x i64]")
+    addresses.code.store(addresses, pointer)
+    return pointer
 
 
 def _loader(caller: Code, name: str, dtype: np.dtype, lanes: int, vector_lanes: int) -> str:
