@@ -128,7 +128,7 @@ def test_ctrl_c_stops_a_long_call():
     process.stdout.readline()
     time.sleep(0.3)
     process.send_signal(signal.SIGINT)
-    output, errors = process.communicate(timeout=100)
+    _, errors = process.communicate(timeout=100)
     assert "KeyboardInterrupt" in errors
     assert "threads.py" in errors  # it was among the tasks, and not after them
 

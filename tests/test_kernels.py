@@ -158,8 +158,18 @@ def guarded(size, at_end):
     [(3, np.float64, False), (9, np.float64, True), (17, np.float32, False), (calls.WIDE + 3, np.float64, False)],
 )
 def test_nothing_beside_the_arrays_is_touched(rng, processor, monkeypatch, p, dtype, shared):
-    allocate = allocation.Outputs.allocate  # with something to reuse, each array gets an allocation of its own
-    monkeypatch.setattr(allocation.Outputs, "allocate", lambda outputs, reuse: allocate(outputs, reuse or {"": None}))
+    allocate = allocation.Outputs.allocate
+
+    def each_apart(outputs, reuse):
+        own = {
+            a.name: np.ndarray(a.shape, a.dtype, allocation.aligned(np.prod(a.shape, dtype=int) * a.dtype.itemsize)[0])
+            for a in outputs.arrays
+        }
+        return allocate(
+            outputs, own | {name: a for name, a in reuse.items() if name in own and a.shape == own[name].shape}
+        )
+
+    monkeypatch.setattr(allocation.Outputs, "allocate", each_apart)
     monkeypatch.setattr(allocation, "_KEPT_SCRATCH", -1)
     monkeypatch.setattr(allocation, "_free_scratch", [])
     for n, at_end, order in itertools.product([3, 7, 2 * p + 9, 16391], [False, True], "CF"):

@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+
+from jaxols.backends.unstable import Literal
 
 
 class Level(enum.IntEnum):

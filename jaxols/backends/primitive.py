@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxols.arrays import staging
@@ -172,7 +171,7 @@ def _lower(context: Any, *values: Any, call: _Call, platform: str) -> Any:
     return mlir.lower_fun(in_xla)(context.replace(avals_in=plain), *values)
 
 
-_call_p = Primitive("jaxols")
+_call_p = unstable.Primitive("jaxols")
 _call_p.multiple_results = True
 _call_p.def_impl(_evaluate)
 _call_p.def_abstract_eval(_describe)

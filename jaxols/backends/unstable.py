@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Primitive
+
+# jax.extend has these too. But importing that during a trace makes JAX trace and compile every function again.
+from jax._src.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import batching, partial_eval
+
+__all__ = ["Literal", "Primitive"]
 
 
 def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:

@@ -54,7 +54,7 @@ class Design(NamedTuple):
             known=known,
             known_x=known_x,
             coef=moved(solution.shifted_coef[..., None], move)[..., 0],
-            root=root_about(solution, origin),
+            root=root_about(solution.root, solution.kept, stored, origin),
             origin=origin,
             to_stored=-move,
         )
@@ -87,10 +87,9 @@ class Design(NamedTuple):
         return moved(columns, self.to_stored)
 
 
-def root_about(solution: Solution, origin: Float[Array, "*#batch p"]) -> Float[Array, "*batch k k"]:
-    """The solution's root without its null vectors, for columns that are shifted by another origin."""
-    root = jnp.where(solution.kept[..., None, :], full_root(solution), 0)
-    return moved(root, origin - lax.stop_gradient(solution.x_origin))
+def root_about(packed: Array, kept: Array, x_origin: Array, origin: Array) -> Float[Array, "*batch k k"]:
+    """A solution's root without its null vectors, for columns that are shifted by another origin."""
+    return moved(jnp.where(kept[..., None, :], full_root(packed), 0), origin - lax.stop_gradient(x_origin))
 
 
 def moved(columns: Float[Array, "*batch k m"], by: Float[Array, "*batch p"]) -> Array:

@@ -81,7 +81,7 @@ def _tangents(solution: Solution, problem: Problem, change: Problem) -> dict[str
 def _solve_normal_equations(
     target: Float[Array, "*batch k"], solution: Solution, problem: Problem, design: Design, is_slope: np.ndarray
 ) -> Float[Array, "*batch k"]:
-    """(Z'WZ + P)^-1 target, by the solution's own root. Responses that have all the rows of their design use one."""
+    """(Z'WZ + P)^-1 target, by the solution's own root. If all responses have their design's rows, by one."""
 
     def by_root(root: Array, target: Array) -> Array:
         return einsum("...kj,...j->...k", root, einsum("...kj,...k->...j", root, target))
@@ -94,16 +94,15 @@ def _solve_normal_equations(
     if (weights := problem.rows.weights) is not None:
         used &= abs(weights) > 0
     is_complete = is_solved(solution) & (solution.nobs == used.sum(-1))
-    lead, leads = solution, is_complete
-    for axis in axes:
-        index = jnp.argmax(leads, axis, keepdims=True)
-        lead, leads = jax.tree.map(functools.partial(_take_along, index=index, axis=axis), (lead, leads))
+    first = tuple(slice(1 if axis in axes else None) for axis in range(is_complete.ndim))
+
+    factor = solution.root, solution.kept, solution.x_origin  # any other field would be kept alive
 
     def inverse_times(_: Any, target: Array) -> Array:
         return lax.cond(
-            everywhere(is_complete | ~is_solved(solution)),
-            lambda: jnp.where(is_complete[..., None], by_root(root_about(lead, design.origin), target), 0),
-            lambda: by_root(root_about(solution, design.origin), target),
+            everywhere(is_complete),
+            lambda: by_root(root_about(*(a[first] for a in factor), design.origin), target),
+            lambda: by_root(root_about(*factor, design.origin), target),
         )
 
     def times(v: Array) -> Array:
@@ -111,10 +110,6 @@ def _solve_normal_equations(
         return product if problem.ridge is None else product + problem.ridge[..., None] * is_slope * v
 
     return lax.custom_linear_solve(times, target, inverse_times, symmetric=True)
-
-
-def _take_along(a: Array, index: Array, axis: int) -> Array:
-    return jnp.take_along_axis(a, jnp.expand_dims(index, range(index.ndim, a.ndim)), axis, mode="clip")
 
 
 def _factor_tangents(

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from jaxols.backends import unstable
@@ -37,7 +36,7 @@ def _transpose(cotangent: Any, _: Any, mask: Array) -> list:
     return [_shield_p.bind(jnp.where(mask & jnp.isnan(cotangent), 0, cotangent), mask), None]
 
 
-_shield_p = Primitive("jaxols_shield")
+_shield_p = unstable.Primitive("jaxols_shield")
 _shield_p.def_impl(lambda tangent, mask: tangent)
 _shield_p.def_abstract_eval(lambda tangent, mask: tangent)
 mlir.register_lowering(_shield_p, lambda context, tangent, mask: [tangent])

@@ -115,7 +115,7 @@ def covariance(solution: Solution) -> Array:
 def scaled_root(solution: Solution) -> Array:
     """sigma times the kept columns of root; 0 where there is no sigma."""
     spread = jnp.nan_to_num(sigma(solution, jnp))
-    return jnp.where(solution.kept[..., None, :], full_root(solution), 0) * spread[..., None, None]
+    return jnp.where(solution.kept[..., None, :], full_root(solution.root), 0) * spread[..., None, None]
 
 
 def with_meat(rows: Array, solution: Solution) -> Array:

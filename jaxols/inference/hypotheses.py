@@ -73,7 +73,7 @@ def _estimates(solution: Solution, contrasts: Array) -> tuple[Array, Array, Bool
     defined = has_estimates(solution.status)[..., None] & prediction.is_determined(
         *jax.lax.stop_gradient((solution, Z))
     )
-    return Z, prediction.above_origin(solution, Z) + level, defined
+    return Z, einsum("...qk,...k->...q", Z, solution.shifted_coef) + level, defined
 
 
 def _wald(solution: Solution, Z: Array, misses: Array, counts: Bool[Array, "*batch q"], defined: Array) -> WaldTest:

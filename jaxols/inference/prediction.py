@@ -15,12 +15,13 @@ from jaxols.core.pair import minus, power_of_two
 from jaxols.inference import classical
 from jaxols.solve.solution import Solution, full_root, is_solved
 
+_FUSED = 10  # columns; XLA fuses a short sum with the shift, and is quicker at a long one as a matrix product
+
 
 @jax.jit
 def predict(operands: tuple[Solution, Array]) -> Array:
     solution, X = operands
-    Z, defined = shifted_rows(solution, X)
-    return jnp.where(defined, above_origin(solution, Z) + solution.y_origin[..., None], math.nan)
+    return jnp.where(_is_defined(solution, X), _above_origin(solution, X) + solution.y_origin[..., None], math.nan)
 
 
 def at_one_row(solution: Solution, x: Float[Array, " p"], drops_only_zeros: bool = False) -> Float[Array, ""]:
@@ -52,9 +53,8 @@ def from_coefficients(solution: Solution, intercept: bool) -> Solution:
 def interval(operands: tuple[Solution, Array, Array | None, Array]) -> Array:
     """For the mean at each row or, given their weights, for new observations."""
     solution, X, weights, alpha = operands
-    Z, defined = shifted_rows(solution, X)
-    variance = variance_of(solution, Z)
-    defined &= variance >= 0
+    variance = variance_of(solution, _shifted_rows(solution, X))
+    defined = _is_defined(solution, X) & (variance >= 0)
     if weights is not None:
         defined &= weights > 0
         variance += jnp.nan_to_num(classical.sigma(solution, jnp))[..., None] ** 2 / jnp.where(weights > 0, weights, 1)
@@ -75,25 +75,46 @@ def root_of(variance: Array) -> Array:
 @jax.jit
 def residuals(operands: tuple[Solution, Array, Array]) -> Array:
     solution, X, y = operands
-    Z, defined = shifted_rows(solution, X)
     shifted_y = minus(y, solution.y_origin[..., None].astype(_widest(solution, y)))
-    return jnp.where(defined & (y == y), shifted_y - above_origin(solution, Z), math.nan)
+    return jnp.where(_is_defined(solution, X) & (y == y), shifted_y - _above_origin(solution, X), math.nan)
 
 
-def shifted_rows(solution: Solution, X: Array) -> tuple[Float[Array, "*batch m k"], Bool[Array, "*batch m"]]:
-    """The rows in the solution's basis, and whether the fit determines a value at each."""
-    Z = _shifted_rows(solution, X)
-    good = is_solved(solution)
+def _is_defined(solution: Solution, X: Array) -> Bool[Array, "*batch m"]:
+    """Whether the fit determines a value at each row."""
+    good, known = is_solved(solution), small.every(jnp.moveaxis(jnp.isfinite(X), -1, 0))
+    known &= good[..., None]
     # The test costs k times the prediction, so it runs only if some fit has collinear columns.
     operands = jax.lax.stop_gradient((solution, X))
-    in_span = jax.lax.cond(
-        everywhere(solution.kept.all(-1) | ~good), lambda *_: jnp.ones(Z.shape[:-1], bool), _in_span, *operands
-    )
-    return Z, small.every(jnp.moveaxis(jnp.isfinite(X), -1, 0)) & good[..., None] & in_span
+    is_full_rank = everywhere(solution.kept.all(-1) | ~good)
+    return jax.lax.cond(is_full_rank, lambda *_: known, lambda *operands: known & _in_span(*operands), *operands)
 
 
-def _shifted_rows(solution: Solution, X: Array) -> Array:
-    Z = jnp.where(jnp.isfinite(X), minus(X, solution.x_origin[..., None, :].astype(_widest(solution, X))), 0)
+def _above_origin(solution: Solution, X: Array) -> Float[Array, "*batch m"]:
+    coef, origin, p = solution.shifted_coef, jax.lax.stop_gradient(solution.x_origin), X.shape[-1]
+    slopes, dtype = coef[..., coef.shape[-1] - p :], _widest(solution, X)
+
+    def about(origin: Array) -> Array:
+        return einsum("...mp,...p->...m", _shifted_columns(X, origin.astype(dtype)), slopes)
+
+    common = origin[tuple(slice(size if size == 1 else None) for size in X.shape[:-2])]
+    if p <= _FUSED:
+        by_slopes = small.total(_shifted_columns(X, origin.astype(dtype)) * slopes[..., None, :], X.ndim - 1)
+    elif common.shape == origin.shape:
+        by_slopes = about(origin)
+    else:  # responses that shared their design share its origin, so the rows are shifted once for all
+        by_slopes = jax.lax.cond(
+            everywhere(origin == common), lambda: about(common), jax.checkpoint(lambda: about(origin))
+        )
+    return by_slopes + coef[..., :1] if coef.shape[-1] > p else by_slopes
+
+
+def _shifted_columns(X: Array, origin: Float[Array, "*#batch p"]) -> Float[Array, "*batch m p"]:
+    """A value that is not finite counts as 0."""
+    return minus(jnp.where(jnp.isfinite(X), X, jnp.zeros((), X.dtype)), origin[..., None, :])
+
+
+def _shifted_rows(solution: Solution, X: Array) -> Float[Array, "*batch m k"]:
+    Z = _shifted_columns(X, solution.x_origin.astype(_widest(solution, X)))
     has_ones = solution.coef.shape[-1] > X.shape[-1]
     return jnp.pad(Z, [(0, 0)] * (Z.ndim - 1) + [(1, 0)], constant_values=1) if has_ones else Z
 
@@ -109,17 +130,13 @@ def _one_row(nobs: Array, weight_exponent: Array, dtype: np.dtype) -> Array:
 
 def is_determined(solution: Solution, Z: Array, allowance: Array | float = 0) -> Bool[Array, "*batch m"]:
     """Whether combinations obey the dependencies among the columns as closely as the data did, for their size."""
-    coordinates = einsum("...mk,...kj->j...m", Z, full_root(solution))
+    coordinates = einsum("...mk,...kj->j...m", Z, full_root(solution.root))
     return _within_span(coordinates, jnp.moveaxis(solution.kept, -1, 0)[..., None], allowance)
 
 
 def _within_span(coordinates: Array, kept: Array, allowance: Array | float) -> Array:
     distance = jnp.sqrt((jnp.where(kept, coordinates, 0) ** 2).sum(0))
     return jnp.where(kept, 0, abs(coordinates)).max(0) <= distance + allowance
-
-
-def above_origin(solution: Solution, Z: Array) -> Array:
-    return small.total(Z * solution.shifted_coef[..., None, :], Z.ndim - 1)
 
 
 def _widest(solution: Solution, x: Array) -> jnp.dtype:

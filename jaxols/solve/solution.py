@@ -184,8 +184,8 @@ def batch_first(solution: Solution) -> Solution:
     return jax.tree.map(lambda a: jnp.moveaxis(a, range(-ndim, 0), range(ndim)), packed(solution))
 
 
-def full_root(solution: Solution) -> Float[Array, "*batch k k"]:
-    return jnp.moveaxis(unpack_triangle(jnp.moveaxis(solution.root, -1, 0)), (0, 1), (-2, -1))
+def full_root(packed: Float[Array, "*batch k*(k+1)//2"]) -> Float[Array, "*batch k k"]:
+    return jnp.moveaxis(unpack_triangle(jnp.moveaxis(packed, -1, 0)), (0, 1), (-2, -1))
 
 
 def upper(matrix: Float[Array, "*batch k k"]) -> Float[Array, "*batch k*(k+1)//2"]:

@@ -52,14 +52,13 @@ class Outputs(NamedTuple):
 
     def allocate(self, reuse: Mapping[str, np.ndarray]) -> tuple[Any, list[int]]:
         """The pytree of arrays, and their addresses. Those in reuse serve again if they have the right shape."""
-        if reuse:
-            arrays = [
-                reuse[a.name] if a.name in reuse and reuse[a.name].shape == a.shape else _empty(a) for a in self.arrays
-            ]
-            return self.structure.unflatten(arrays), list(map(address, arrays))
-        blocks, starts = zip(*map(aligned, self.block_sizes), strict=True)
-        arrays = [np.ndarray(shape, dtype, blocks[block], offset) for _, shape, dtype, block, offset in self.arrays]
-        return self.structure.unflatten(arrays), [starts[a.block] + a.offset for a in self.arrays]
+        blocks, starts = zip(*map(aligned, self.block_sizes), strict=True)  # pages that are never touched cost nothing
+        arrays, addresses = [], []
+        for name, shape, dtype, block, offset in self.arrays:
+            is_reused = name in reuse and reuse[name].shape == shape
+            arrays.append(reuse[name] if is_reused else np.ndarray(shape, dtype, blocks[block], offset))
+            addresses.append(address(reuse[name]) if is_reused else starts[block] + offset)
+        return self.structure.unflatten(arrays), addresses
 
 
 _free_scratch: list[Bytes] = []
@@ -90,7 +89,3 @@ def aligned(size: int) -> Bytes:
 
 def address(a: np.ndarray) -> int:
     return a.ctypes.data
-
-
-def _empty(output: _Output) -> np.ndarray:
-    return np.ndarray(output.shape, output.dtype, aligned(math.prod(output.shape) * output.dtype.itemsize).array)

@@ -102,6 +102,10 @@ class Machine(NamedTuple):
     lanes: int  # float64 numbers in a vector
     registers: int  # that hold such a vector
 
+    def paired(self) -> Machine:
+        """With its registers in pairs."""
+        return self._replace(lanes=2 * self.lanes, registers=self.registers // 2)
+
 
 class Memory:
     """Hands out a thread's scratch area. What is there stays from one call of the kernel to the next."""

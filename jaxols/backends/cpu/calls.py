@@ -20,7 +20,7 @@ from jaxols.backends.graph import Level
 from jaxols.core.passes import Pass, sample_rows
 from jaxols.solve.solution import REPORTED_FIELDS
 
-WIDE = 72
+WIDE = 48
 """From so many columns on, a vector holds neighbouring columns of one fit, and no longer one number of many fits."""
 
 WORTH_A_THREAD = 1e5
@@ -82,6 +82,8 @@ def describe(
     """
     arrays, ndim, count = [_Input(*a) for a in described], len(batch.shape), structure.children()[0].num_leaves
     operands = tuple(Operand(a.shape[ndim + (i < count) :], a.dtype, _level(a, batch)) for i, a in enumerate(arrays))
+    if batch.sharing:  # each number of a shared design is then loaded for twice as many responses
+        target = target.paired()
     with _compiling:
         function, emitted = compiled(Signature(reading, plan, structure, operands, target))
     lanes = target.lanes if any(operand.level == Level.VARYING for operand in operands) else 1
@@ -167,7 +169,7 @@ def _layout(
 def _block_count(n: int, batch: Batch, lanes: int, cost: float) -> int:
     """Long fits are cut up so that their sums keep their digits, and few fits so that they fill lanes and cores.
 
-    It depends on the shapes alone, so the results do not depend on the cores. A block's totals are small beside its rows.
+    It depends on the shapes alone, so no result depends on the cores. A block's totals are small beside its rows.
     """
     blocks = math.ceil(n / max(_LONGEST, 32 * batch.columns))
     if cost > WORTH_A_THREAD:

@@ -38,8 +38,7 @@ from jaxols.core.passes import Pass, map_reductions
 from jaxols.core.rows import Rows
 from jaxols.moments.double_word import BLOCK_ROWS
 
-_SUMS_IN_REGISTERS = 36  # up to so many, all are added up row by row; more go block by block
-_UNROLLED_IN_ROWS, _UNROLLED = 10, 4  # elements of an array
+_UNROLLED = 10  # elements of an array
 _ROWS_AT_ONCE = 4  # between two calls of the prefetcher
 _KEPT_ELEMENTS = 2**18  # of a shared design, which is prepared once for all its responses
 
@@ -276,7 +275,7 @@ class _Emitter:
     def _tile(self, level: Level, first: Value, count: Value, tiles: dict[Node, Buffer], crossing: list[Node]) -> None:
         """Read a tile in strips that stay in the first cache, work out its terms, and add them up."""
         code, arrays, inputs = self.code, self.arrays, [a for a in self.row_inputs if a.level == level]
-        arrays.unroll, arrays.lasting = _UNROLLED_IN_ROWS, False
+        arrays.unroll, arrays.lasting = _UNROLLED, False
         row_bytes = sum(math.prod(a.shape) for a in inputs) * 8 * self.memory.lanes(level)
         strip = min(max(2 ** int(math.log2(20_000 / max(row_bytes, 1))), 8), 64)
         strips = {a: self.memory.buffer((strip, *a.shape), a.dtype, level) for a in inputs}
@@ -313,11 +312,11 @@ class _Emitter:
         return [accumulator for accumulator in self.accumulators if accumulator.level == level]
 
     def _in_registers(self, accumulator: Accumulator) -> bool:
-        if not accumulator.shape:
-            return True
-        peers = self._accumulators(accumulator.level)
-        return sum(math.prod(a.shape) for a in peers) < 2 * _SUMS_IN_REGISTERS and (
-            sum(len(a.cells) * len(a.buffers) for a in peers) <= _SUMS_IN_REGISTERS
+        """Whether it is added up row by row. That pays even if a few sums spill, unless the blocks need no copying."""
+        sums = sum(a.size for a in self._accumulators(accumulator.level))
+        reads_shared_rows = accumulator.level > self.levels[0]
+        return not accumulator.shape or sums <= (
+            self.machine.registers - 2 if reads_shared_rows else 2 * self.machine.registers
         )
 
     def _load(self, node: Node, target: Buffer, first_row: Index, rows: Index) -> None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxols.backends.cpu.arrays import Arrays
 
 _BLOCKED_FROM = 16  # coefficients
+_BLOCKS = {32: (8, 3), 16: (6, 2), 8: (6, 1)}  # rows and vectors, for so many registers
 
 
 def factor(arrays: Arrays, gram: Node) -> tuple[Buffer, Buffer]:
@@ -22,7 +23,7 @@ def factor(arrays: Arrays, gram: Node) -> tuple[Buffer, Buffer]:
     """
     code, memory, k, level = arrays.code, arrays.memory, gram.shape[0], max(gram.level, Level.SHARED)
     lanes = memory.machine.lanes if level == Level.SHARED and k >= _BLOCKED_FROM else 1
-    height, vectors = (1, 1) if k < _BLOCKED_FROM else (6, 4) if memory.machine.registers > 16 else (4, 3)
+    height, vectors = (1, 1) if k < _BLOCKED_FROM else _BLOCKS[memory.machine.registers]
     width, unroll = vectors * lanes, k if k * k <= arrays.unroll else 1
     upper, inverse = (memory.buffer((k, k), gram.dtype, level, (k + height, k + width)) for _ in range(2))
     multiples = memory.buffer((k, height), gram.dtype, level)  # of the earlier rows, for each row of a block

@@ -59,6 +59,12 @@ class Accumulator:
         return [cell for cell in np.ndindex(self.shape) if not self._is_symmetric or cell[0] >= cell[1]]
 
     @property
+    def size(self) -> int:
+        """How many numbers it adds up."""
+        cells = math.comb(self.shape[0] + 1, 2) if self._is_symmetric else math.prod(self.shape)
+        return cells * len(self.buffers)
+
+    @property
     def blocks(self) -> int:
         return self._count_blocks(*(1, 1, *self.block)[-2:])
 
