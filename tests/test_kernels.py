@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import mmap
 import platform
 
@@ -41,7 +42,7 @@ def ran(monkeypatch):
 
     def spy(reading, plan, rows, given, batch, wanted=None, reuse={}):  # noqa: B006
         if STAGES[reading]:
-            seen.append((STAGES[reading], plan.shared, int(np.prod(batch.shape) if wanted is None else wanted.sum())))
+            seen.append((STAGES[reading], plan.shared, int(math.prod(batch.shape) if wanted is None else wanted.sum())))
         return run(reading, plan, rows, given, batch, wanted, reuse)
 
     monkeypatch.setattr(launch, "run", spy)
@@ -162,7 +163,7 @@ def test_nothing_beside_the_arrays_is_touched(rng, processor, monkeypatch, p, dt
 
     def each_apart(outputs, reuse):
         own = {
-            a.name: np.ndarray(a.shape, a.dtype, allocation.aligned(np.prod(a.shape, dtype=int) * a.dtype.itemsize)[0])
+            a.name: np.ndarray(a.shape, a.dtype, allocation.aligned(math.prod(a.shape) * a.dtype.itemsize)[0])
             for a in outputs.arrays
         }
         return allocate(
@@ -202,7 +203,7 @@ def test_kernels_compile_for_aarch64(rng, monkeypatch):
         assembly = machine.assembly(kernel.emit(signature._replace(machine=arm)).text, arm)
         assert ".2d" in assembly  # vectors of doubles
         called = {line.split()[1] for line in assembly.splitlines() if line.split()[:1] == ["bl"]}
-        assert all(name.startswith(("load.", "fits")) for name in called), called
+        assert all(name.startswith(("load.", "store.", "fits")) for name in called), called
 
 
 @pytest.mark.parametrize(

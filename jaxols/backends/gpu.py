@@ -182,8 +182,8 @@ def _per_thread(
         grid_names=("group",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(*arrays, *(a.reshape(fits, -1).T for a in constants))
-    return structure.unflatten(
-        [a.reshape(fits, *node.shape).astype(node.dtype) for a, node in zip(outputs, nodes, strict=True)]
+    return jax.tree.unflatten(
+        structure, [a.reshape(fits, *node.shape).astype(node.dtype) for a, node in zip(outputs, nodes, strict=True)]
     )
 
 

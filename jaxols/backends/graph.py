@@ -130,6 +130,16 @@ def ancestors(nodes: Iterable[Node], is_known: Callable[[Node], bool] = lambda _
     return list(order)
 
 
+def frontier(nodes: Sequence[Node], is_early: Callable[[Node], bool]) -> list[Node]:
+    """The early nodes that these are, or that their later ancestors read."""
+
+    def stops(node: Node) -> bool:
+        return is_early(node) and node.op not in ("view", "copy")  # a part of a concatenation must stay with it
+
+    read = [*nodes, *(a for node in ancestors(nodes, stops) for a in node.inputs)]
+    return list(dict.fromkeys(node for node in read if stops(node) and node.level > Level.FIXED))
+
+
 def _composed(inner: Axis, outer: Sequence[Axis]) -> Axis:
     if inner.source is None:
         return inner
@@ -143,7 +153,8 @@ def _inline(closed: Any, operands: Sequence[Node], routines: Routines) -> list[N
     known |= zip(jaxpr.invars, operands, strict=True)
 
     def read(atom: Any) -> Node:
-        return constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+        dtype = atom.aval.dtype
+        return constant(atom.val, dtype) if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
         known.update(zip(equation.outvars, _nodes(equation, list(map(read, equation.invars)), routines), strict=True))

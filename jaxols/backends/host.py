@@ -57,4 +57,4 @@ def solve_in_place(problem: Problem, plan: Plan) -> Deferred | None:
     is_alike = all(own.devices == placement.devices for own in others)
     if not (is_alike and placement.is_one_cpu and selection.has_cpu_kernels()):
         return None
-    return Deferred(ladder.solve(structure.unflatten(map(np.asanyarray, arrays)), plan), placement)
+    return Deferred(ladder.solve(jax.tree.unflatten(structure, map(np.asanyarray, arrays)), plan), placement)

@@ -82,11 +82,13 @@ class _Run:
             return _jitted_run.eval_shape(self, operands, ndim, Target("other"))
 
     def in_xla(self, operands: Any, ndim: int, target: Target) -> Any:
-        return xla.run(self.reading, self.plan, *jax.lax.optimization_barrier(operands), ndim, target)
+        rows, given = jax.lax.optimization_barrier(operands)
+        return xla.run(self.reading, self.plan, rows, given, ndim, target)
 
     def in_kernels(self, operands: Any, ndim: int, out: Mapping[str, np.ndarray]) -> None:
         batch = Batch(broadcast_shapes(*(a.shape[:ndim] for a in jax.tree.leaves(operands))), self.columns)
-        launch.run(self.reading, self.plan, *operands, batch, reuse=out)
+        rows, given = operands
+        launch.run(self.reading, self.plan, rows, given, batch, reuse=out)
 
     def giving(self, names: tuple[str, ...]) -> _Run:
         return self
@@ -171,7 +173,7 @@ def _lower(context: Any, *values: Any, call: _Call, platform: str) -> Any:
     return mlir.lower_fun(in_xla)(context.replace(avals_in=plain), *values)
 
 
-_call_p = unstable.Primitive("jaxols")
+_call_p: Any = unstable.Primitive("jaxols")
 _call_p.multiple_results = True
 _call_p.def_impl(_evaluate)
 _call_p.def_abstract_eval(_describe)

@@ -17,7 +17,7 @@ Entries = np.ndarray  # of objects
 
 ROUTINES: graph.Routines = {"diagonal_of": graph.diagonal, "pack_triangle": None}
 
-_OPERATORS = {
+_OPERATORS: dict[str, Any] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv, "neg": operator.neg,
     "and": operator.and_, "or": operator.or_, "not": operator.invert, "abs": abs, "eq": operator.eq, "ne": operator.ne,
     "lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge, "copy": lambda x: x,

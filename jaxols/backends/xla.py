@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxols.backends import chunks, selection
 from jaxols.backends.sums import Summer
 from jaxols.core.passes import Pass, sample_rows
-from jaxols.core.rows import Plan, Problem, Rows, broadcast_shapes
+from jaxols.core.rows import Plan, Problem, Rows
 from jaxols.solve import stages
 from jaxols.solve.solution import Fields, Solution, Stage
 
@@ -73,9 +73,9 @@ def over_batch(function: Callable[..., Any], ndim: int) -> Callable[..., Any]:
 
     def mapped(*operands: Any) -> Any:
         arrays, structure = jax.tree.flatten(operands)
-        (size,) = broadcast_shapes(*(a.shape[:1] for a in arrays))
+        size = next((len(a) for a in arrays if len(a) != 1), 1)
         axes = [0 if len(a) == size else None for a in arrays]
-        inner = jax.vmap(lambda *arrays: over_batch(function, ndim - 1)(*structure.unflatten(arrays)), axes)
+        inner = jax.vmap(lambda *arrays: over_batch(function, ndim - 1)(*jax.tree.unflatten(structure, arrays)), axes)
         return inner(*(a if axis == 0 else a[0] for a, axis in zip(arrays, axes, strict=True)))
 
     return mapped
@@ -94,7 +94,7 @@ def _sample(rows: Rows, target: Target) -> Rows:
 def _first(problem: Problem, plan: Plan, target: Target) -> Solution:
     batch, (fits, n, p) = problem.batch_shape, problem.rows.shape
     if plan.shared or fits < math.prod(batch):  # chunks would repeat the work that the fits share
-        return Solution(**run(stages.PLAIN, plan, *problem, len(batch), target))
+        return Solution(**run(stages.PLAIN, plan, problem.rows, problem.ridge, len(batch), target))
     if target.has_gpu_kernel and problem.ridge is None and selection.suits_gpu_kernel(problem.rows, plan):
         from jaxols.backends import gpu  # Pallas is slow to import
 
@@ -104,7 +104,7 @@ def _first(problem: Problem, plan: Plan, target: Target) -> Solution:
 
         def chunk(start: Array) -> Fields:
             own = jax.tree.map(lambda a: chunks.window(a, batch, start, size), problem)
-            return run(stages.PLAIN, plan, *own, 1, target)
+            return run(stages.PLAIN, plan, own.rows, own.ridge, 1, target)
 
         solved = chunks.in_chunks(chunk, fits, size)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), Solution(**solved))
@@ -135,7 +135,7 @@ def _again(solution: Solution, problem: Problem, plan: Plan, target: Target, sta
 
     if plan.shared and stage == Stage.DOUBLE_WORD:  # refinement factors nothing
         return lax.cond(wanted.any(), for_all_responses, lambda: solution)
-    size = chunks.chunk_size(wanted.size, (p + 2) * (p + 2 + n), target.platform)
+    size = chunks.chunk_size(wanted.size, 2 * (p + 2) * (p + 2 + n), target.platform)
     flat = chunks.revisit(jax.tree.map(lambda a: _flat(a, batch), solution), wanted.ravel(), size, for_chosen)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), flat)
 

@@ -96,13 +96,13 @@ def _solve_normal_equations(
     is_complete = is_solved(solution) & (solution.nobs == used.sum(-1))
     first = tuple(slice(1 if axis in axes else None) for axis in range(is_complete.ndim))
 
-    factor = solution.root, solution.kept, solution.x_origin  # any other field would be kept alive
+    root, kept, origin = solution.root, solution.kept, solution.x_origin  # any other field would be kept alive
 
     def inverse_times(_: Any, target: Array) -> Array:
         return lax.cond(
             everywhere(is_complete),
-            lambda: by_root(root_about(*(a[first] for a in factor), design.origin), target),
-            lambda: by_root(root_about(*factor, design.origin), target),
+            lambda: by_root(root_about(root[first], kept[first], origin[first], design.origin), target),
+            lambda: by_root(root_about(root, kept, origin, design.origin), target),
         )
 
     def times(v: Array) -> Array:

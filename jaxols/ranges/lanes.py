@@ -108,7 +108,8 @@ def _solve_lane(report: Report, totals: None, constants: None, lane: _Lane) -> S
 
 def _values(row: Loose, dtype: np.dtype) -> Array:
     """An origin from one row."""
-    return jnp.append(*(jnp.where(jnp.isfinite(a), a.astype(dtype), 0) for a in (row.X, row.y)))
+    x, y = (jnp.where(jnp.isfinite(a), a.astype(dtype), 0) for a in (row.X, row.y))
+    return jnp.append(x, y)
 
 
 def _plus(total: Tally, row: Loose, origin: Array) -> Tally:

@@ -37,7 +37,8 @@ def cholesky(gram: Number, slack: Float[Array, " k"] | None = None) -> Factor:
     """Factor a Gram matrix. Pairs apply the rank rule; plain floats cannot, and drop only columns of zeros."""
     if isinstance(gram, Pair):
         return _eliminate(gram, slack)
-    return Factor(*plain_factor(gram), diagonal(gram) != 0)
+    V, reciprocal_pivot = plain_factor(gram)
+    return Factor(V, reciprocal_pivot, diagonal(gram) != 0)
 
 
 def tolerance(combination: Float[Array, "k *m"], slack: Float[Array, " k"]) -> Float[Array, "*m"]:

@@ -13,14 +13,14 @@ from typing import Any
 
 from jaxols.backends import graph
 from jaxols.backends.cpu import elementwise, fusion, routines
-from jaxols.backends.cpu.buffers import Buffer, Memory, Span, row_major
+from jaxols.backends.cpu.buffers import UNROLLED, Buffer, Memory, Span, row_major
 from jaxols.backends.cpu.code import Index, Value, Variable
 from jaxols.backends.cpu.fusion import Loop
 from jaxols.backends.graph import Level, Node
 
 Cell = tuple[Index | Span, ...]
 
-_UNROLLED_OPERATIONS = 16  # for each element that may be unrolled
+_UNROLLED_OPERATIONS = 160  # in one loop, at most
 _IDEMPOTENT = ("and", "or", "max", "min")
 _BLOCKED_FROM = 150  # elements; a smaller reduction is not worth the longer code
 
@@ -31,8 +31,6 @@ class Arrays:
     def __init__(self, memory: Memory) -> None:
         self.memory, self.code = memory, memory.code
         self.buffers: dict[Node, Buffer] = {}
-        self.unroll = 1
-        """Arrays of up to so many elements are held in registers."""
         self.lasting = False
         """Whether shared arrays must outlast the call."""
 
@@ -61,7 +59,7 @@ class Arrays:
         return node
 
     def new_buffer(self, node: Node) -> Buffer:
-        is_local = math.prod(node.shape) <= self.unroll and not (self.lasting and node.level == Level.SHARED)
+        is_local = math.prod(node.shape) <= UNROLLED and not (self.lasting and node.level == Level.SHARED)
         return (self.memory.local if is_local else self.memory.buffer)(node.shape, node.dtype, node.level)
 
     def read(self, node: Node, cell: Cell, known: dict[Node, Value] | None = None) -> Value:
@@ -112,7 +110,7 @@ class Arrays:
         reductions = [node for node in loop.nodes if node.op == "reduce"]
         free = [axis for axis in range(len(shape)) if axis not in reduced]
         size, span_axis = math.prod(shape), self._span_axis(loop, targets)
-        unrolls = size <= self.unroll and size * len(loop.nodes) <= self.unroll * _UNROLLED_OPERATIONS
+        unrolls = size <= UNROLLED and size * len(loop.nodes) <= _UNROLLED_OPERATIONS
         lanes = self.memory.lanes(loop.level if span_axis is None else Level.VARYING)
         # A few results at a time share their loads, and do not wait for each other's additions.
         is_product = bool(reductions) and len(loop.nodes) <= 4 and size >= _BLOCKED_FROM
@@ -143,7 +141,7 @@ class Arrays:
                 for result, value in zip(node.results, values, strict=True):
                     targets[result].store(value, *(outer[i][axis] for axis in free))
 
-    def _nonzero_terms(self, loop: Loop, cells: list[dict[int, Any]]) -> Iterator[tuple[list[dict], None]] | None:
+    def _nonzero_terms(self, loop: Loop, cells: list[dict]) -> Iterator[tuple[list[dict], None]] | None:
         """A loop that leaves out the zeros of a triangular factor, if this is a matrix product with one."""
         if len(loop.nodes) != 2 or not loop.nodes[1].params.get("may_fuse") or loop.stored:
             return None
@@ -151,11 +149,14 @@ class Arrays:
         for factor in loop.nodes[1].inputs:
             if routines.is_upper_triangular(factor.base):
                 row, column = factor.params["axes"] if factor.op == "view" else (graph.Axis(0), graph.Axis(1))
-                first, last = (
-                    cell.get(row.source if column.source == summed else column.source) for cell in (cells[0], cells[-1])
-                )
-                if first is None or (row[1:], column[1:]) != ((0, 1), (0, 1)):
+                free = row.source if column.source == summed else column.source
+                if (
+                    free in (None, summed)
+                    or summed not in (row.source, column.source)
+                    or (row[1:], column[1:]) != ((0, 1), (0, 1))
+                ):
                     return None
+                first, last = cells[0][free], cells[-1][free]
                 first, stop = (first.start, last.start + last.lanes) if isinstance(first, Span) else (first, last + 1)
                 terms = self.code.range(first, size) if column.source == summed else self.code.range(0, stop)
                 return (([{summed: i}], None) for i in terms)
@@ -198,7 +199,7 @@ class Arrays:
         """The axis of a shared loop along which the fewest arrays would have to be gathered, if that pays."""
         assert loop.shape is not None
         shape, members = loop.shape, set(loop.nodes)
-        if loop.level == Level.VARYING or math.prod(shape) <= self.unroll:
+        if loop.level == Level.VARYING or math.prod(shape) <= UNROLLED:
             return None
         strides = [targets[node].strides for node in loop.stored]
         for node in {a for member in members for a in member.inputs if a not in members and a.base in self.buffers}:

@@ -14,6 +14,9 @@ from jaxols.backends.graph import Level
 
 CACHE_LINE = 64
 
+UNROLLED = 10
+"""Arrays of up to so many elements are held in registers."""
+
 
 @dataclass(frozen=True)
 class Span:

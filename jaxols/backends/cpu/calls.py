@@ -142,7 +142,7 @@ def _with_blocks(a: _Input, number: int, stride: int) -> _Input:
 def _layout(
     inputs: list[_Input], n: int, batches: dict[Level, tuple[int, ...]], order: tuple[int, ...], lanes: int
 ) -> bytes:
-    """As `kernel` describes it."""
+    """As `frame` describes it."""
     shape, shared_shape = batches[Level.VARYING], batches[Level.SHARED]
     spread = [*((a.shape, a.strides) for a in inputs), *((own, row_major(own)) for own in (shape, shared_shape))]
     axes: list[tuple[int, list[int]]] = []

@@ -19,6 +19,7 @@ import jax
 import numpy as np
 
 from jaxols.backends.cpu import machine
+from jaxols.backends.cpu.buffers import Machine
 
 _TARGET = "jaxols_kernel"
 _METADATA, _CANCELLED, _INTERNAL = 1, 1, 13  # an extension's type, and two error codes
@@ -58,7 +59,7 @@ _callees: dict[int, _Callee] = {}
 
 def lower(context: Any, values: Sequence[Any], function: Callable[[list[np.ndarray], list[np.ndarray]], None]) -> Any:
     """A call of function(operands, results), which must be hashable and fill the results."""
-    _register()
+    _register(machine.host())
     callee = _Callee(function, *(tuple(a.dtype for a in avals) for avals in (context.avals_in, context.avals_out)))
     # The key is the same in every process, so that the program can come from JAX's persistent cache.
     key = int.from_bytes(hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", repr(callee)).encode()).digest()[:7])
@@ -115,7 +116,7 @@ define ptr @gate(ptr %frame) {{
 
 
 @functools.cache
-def _register() -> None:
+def _register(processor: Machine) -> None:
     """XLA's threads run on while Python exits, and one that entered Python then would abort the process.
 
     So they pass a gate of machine code, which is closed at exit, once the calls in flight have returned.
@@ -129,7 +130,7 @@ def _register() -> None:
     pointers = {name: f"inttoptr (i64 {address} to ptr)" for name, address in addresses.items()}
     text = _GATE.format(api=_Frame.api.offset, create_error=_Api.create_error.offset, **pointers)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((handler, calls, closed, refusal)))
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(machine.load(text, "gate", _Handler, machine.host())), "cpu")
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(machine.load(text, "gate", _Handler, processor)), "cpu")
 
     @atexit.register
     def close() -> None:

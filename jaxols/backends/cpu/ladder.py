@@ -23,7 +23,7 @@ def solve(problem: Problem, plan: Plan, out: Mapping[str, np.ndarray] = {}) -> S
 
     if np.count_nonzero(solved["next_stage"]):
         for stage, own in stages.further_stages(plan, ridge is not None):
-            wanted = np.asarray(stages.wants(stage, Solution(**solved)))
+            wanted = np.broadcast_to(stages.wants(stage, Solution(**solved)), shape)
             if wanted.any():
                 solved |= _again(stage, problem, own, batches[own.shared], solved, None if wanted.all() else wanted)
 
@@ -55,7 +55,10 @@ def _again(
 
 
 def _spread(field: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
-    return field if field.shape[: len(batch)] == batch else np.broadcast_to(field, batch + field.shape[len(batch) :])
+    if field.shape[: len(batch)] == batch:
+        return field
+    view = np.broadcast_to(field, batch + field.shape[len(batch) :])
+    return view.copy() if view.ndim == len(batch) else view  # users get some single numbers as they are
 
 
 @functools.lru_cache(256)

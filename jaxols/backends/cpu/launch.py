@@ -13,7 +13,8 @@ from jaxols.arrays import staging
 from jaxols.backends.cpu import allocation, calls, machine, threads
 from jaxols.backends.cpu.allocation import address
 from jaxols.backends.cpu.calls import WORTH_A_THREAD, Batch, Call
-from jaxols.backends.cpu.kernel import Masked, Phase
+from jaxols.backends.cpu.frame import Phase
+from jaxols.backends.cpu.kernel import Masked
 from jaxols.core.passes import Pass, Reduction, map_reductions, merge
 from jaxols.core.rows import Rows
 

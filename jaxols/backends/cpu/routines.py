@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from jaxols.backends import graph
-from jaxols.backends.cpu.buffers import Buffer, Span
+from jaxols.backends.cpu.buffers import UNROLLED, Buffer, Span
 from jaxols.backends.cpu.code import BOOL, Index, Variable
 from jaxols.backends.graph import Level, Node
 
@@ -24,7 +24,7 @@ def factor(arrays: Arrays, gram: Node) -> tuple[Buffer, Buffer]:
     code, memory, k, level = arrays.code, arrays.memory, gram.shape[0], max(gram.level, Level.SHARED)
     lanes = memory.machine.lanes if level == Level.SHARED and k >= _BLOCKED_FROM else 1
     height, vectors = (1, 1) if k < _BLOCKED_FROM else _BLOCKS[memory.machine.registers]
-    width, unroll = vectors * lanes, k if k * k <= arrays.unroll else 1
+    width, unroll = vectors * lanes, k if k * k <= UNROLLED else 1
     upper, inverse = (memory.buffer((k, k), gram.dtype, level, (k + height, k + width)) for _ in range(2))
     multiples = memory.buffer((k, height), gram.dtype, level)  # of the earlier rows, for each row of a block
     reciprocals = memory.buffer((k,), gram.dtype, level)
@@ -77,7 +77,7 @@ def triangle(arrays: Arrays, node: Node, target: Buffer) -> None:
     """`matrices.pack_triangle` and `matrices.unpack_symmetric`."""
     code, (source,), packs = arrays.code, node.inputs, node.op == "pack_triangle"
     k = source.shape[0] if packs else target.shape[0]
-    unroll, position = k if k * k <= arrays.unroll else 1, Variable(code.constant(0))
+    unroll, position = k if k * k <= UNROLLED else 1, Variable(code.constant(0))
     for i in code.range(0, k, unroll=unroll):
         for j in code.range(i, k, unroll=unroll):
             here = position.get()

@@ -17,7 +17,7 @@ import numpy as np
 from jaxols.backends import graph
 from jaxols.backends.cpu import elementwise
 from jaxols.backends.cpu.arrays import Arrays, Cell
-from jaxols.backends.cpu.buffers import Buffer, Span
+from jaxols.backends.cpu.buffers import UNROLLED, Buffer, Span
 from jaxols.backends.cpu.code import Index, Value, Variable
 from jaxols.backends.cpu.elementwise import fused_multiply_add
 from jaxols.backends.graph import Body, Level, Node
@@ -33,12 +33,12 @@ Running = dict[Cell, list[Variable]]
 class Accumulator:
     """One reduction. Its factors are one array or two, and each is a list of nodes: two for a Pair, else one."""
 
-    def __init__(self, arrays: Arrays, term: Reduction) -> None:
+    def __init__(self, arrays: Arrays, term: Reduction, lowest: Level) -> None:
         self._arrays, self._code = arrays, arrays.code
         operands = [term.left, term.right] if isinstance(term, Products) else [term.value]
         self.factors: list[list[Node]] = [jax.tree.leaves(operand) for operand in operands]
         self.nodes = [node for factor in self.factors for node in factor]
-        self.level = max(Level.SHARED, *(node.level for node in self.nodes))
+        self.level = max(lowest, *(node.level for node in self.nodes))
         self.shape = tuple(size for factor in self.factors for size in factor[0].shape)
         self.is_pair, self._dtype = isinstance(operands[0], Pair), self.nodes[0].dtype
         self._is_symmetric = isinstance(term, Products) and term.symmetric
@@ -130,7 +130,7 @@ class Accumulator:
         if not self._is_symmetric:
             return
         k = self.shape[0]
-        unroll = k if k * k <= self._arrays.unroll else 1
+        unroll = k if k * k <= UNROLLED else 1
         for i in self._code.range(1, k, unroll=unroll):
             for j in self._code.range(0, i, unroll=unroll):
                 for buffer in self.buffers:

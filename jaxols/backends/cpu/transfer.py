@@ -32,7 +32,7 @@ class Prefetcher:
         self._streams = []
         for source, width in sources:
             size = code.select(code.equal(source.row_stride, width), code.least(n - start, tile) * width, 0)
-            addresses = _in_memory(source.addresses + code.select(goes_on, start * width, source.to_next))
+            addresses = in_memory(source.addresses + code.select(goes_on, start * width, source.to_next))
             self._streams.append((addresses, source.addresses.lanes, size, Variable(code.constant(0))))
         self._shares, self._done = shares, Variable(code.constant(0))
 
@@ -65,7 +65,7 @@ def load(source: Source, target: Buffer, first_row: Index, rows: Index, vector_l
     name = f"@load.{size}.{target.lanes}"
     if name not in code.others:
         code.others[name] = _loader(code, name, np.dtype(f"u{size}"), target.lanes, vector_lanes)
-    addresses = _in_memory(source.addresses + source.row_stride * first_row)
+    addresses = in_memory(source.addresses + source.row_stride * first_row)
     columns, stride = (*target.shape, 1, 1)[1], (*target.strides, 1)[0]
     numbers = rows, columns, source.row_stride, source.column_stride, stride
     code.write(f"call void {name}(ptr {target.pointer}, ptr {addresses}, {', '.join(map(str, code.alike(*numbers)))})")
@@ -77,7 +77,7 @@ def store(source: Buffer, addresses: Value) -> None:
     name = f"@store.{size}.{source.lanes}"
     if name not in code.others:
         code.others[name] = _storer(code, name, np.dtype(f"u{size}"), source.lanes)
-    code.write(f"call void {name}(ptr {source.pointer}, ptr {_in_memory(addresses)}, i64 {math.prod(source.shape)})")
+    code.write(f"call void {name}(ptr {source.pointer}, ptr {in_memory(addresses)}, i64 {math.prod(source.shape)})")
 
 
 def _storer(caller: Code, name: str, dtype: np.dtype, lanes: int) -> str:
@@ -93,7 +93,7 @@ def _storer(caller: Code, name: str, dtype: np.dtype, lanes: int) -> str:
     return code.text()
 
 
-def _in_memory(addresses: Value) -> str:
+def in_memory(addresses: Value) -> str:
     pointer = addresses.code.allocate(f"[{addresses.lanes} x i64]")
     addresses.code.store(addresses, pointer)
     return pointer
