@@ -1,6 +1,6 @@
 """Time jaxols.fit beside its peers on the CPU, and print the tables of docs/benchmarks.md.
 
-python benchmarks/cpu.py [--torch PYTHON] [--float32] [SECTION ...]
+python benchmarks/cpu.py [--torch PYTHON] [SECTION ...]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -20,15 +21,29 @@ import numpy as np
 import peers
 from markdown_tables import header, ms, row
 
+import jaxols
 from jaxols.timing import full_fit, race, random_problem
 
 jax.config.update("jax_enable_x64", True)
-SOLVERS = peers.jax_solvers()
-BARE = ("numpy", "cho_solve", "lineax", "torch")
+SOLVERS = {name: solve for name, solve in peers.jax_solvers().items() if name != "lstsq"}
+rng = np.random.default_rng(0)
+
+
+def named(*shape):
+    return " × ".join(map(str, shape))
+
+
+def problem(*shape, dtype=np.float64):
+    return tuple(map(np.array, random_problem(*shape, dtype)))
 
 
 def with_constant(X):
     return np.concatenate([np.ones((*X.shape[:-1], 1), X.dtype), X], -1)
+
+
+def with_condition(X, cond):
+    p = X.shape[-1]
+    return X @ (np.geomspace(1, 1 / cond, p)[:, None] * np.linalg.qr(rng.normal(size=(p, p)))[0])
 
 
 def torch_seconds(A, y):
@@ -40,135 +55,184 @@ def torch_seconds(A, y):
         return float(subprocess.check_output([options.torch, peers.__file__, *paths]))
 
 
-def against_peers(jobs, X, y, *, host=False, slow=False, budget=None):
-    """Race jobs against the peers on the clean data X and y."""
-    A, y = with_constant(np.asarray(X)), np.array(y)
-    given = (A, y) if host else (jnp.asarray(A), jnp.asarray(y))
-    solvers = {name: functools.partial(solve, *given) for name, solve in SOLVERS.items() if slow or name in BARE}
-    times = race(
-        jobs | solvers | {"numpy": lambda: peers.numpy_normal_equations(A, y)}, budget or options.budget, rounds=4
-    )
-    if slow:
-        loop = race({"loop": lambda: [peers.statsmodels_fit(A[i], y[i]) for i in range(100)]}, rounds=1)["loop"]
-        times["statsmodels"] = loop * len(y) / 100
+def ours(X, y):
+    on_device = jnp.asarray(X), jnp.asarray(y)
+    return {"NumPy input": lambda: full_fit(X, y), "JAX input": lambda: full_fit(*on_device)}
+
+
+def against_bare_solvers(data, X, y, budget=None):
+    """The times of jaxols on data, and of the peers on the clean X and y, each with its arrays where it wants them."""
+    A = with_constant(X)
+    on_device = jnp.asarray(A), jnp.asarray(y)
+    jobs = {name: functools.partial(solve, *on_device) for name, solve in SOLVERS.items()}
+    jobs["NumPy"] = lambda: peers.numpy_normal_equations(A, y)
+    times = race(ours(*data) | jobs, budget or options.budget, rounds=4)
     return times | ({"torch": torch_seconds(A, y)} if options.torch else {})
 
 
-def fastest(times):
-    return min(times[name] for name in BARE if name in times)
+def speed_up(times):
+    """The slower of jaxols's two times against the fastest peer, and that peer."""
+    best = min((name for name in times if not name.endswith("input")), key=times.get)
+    return times[best] / max(times["NumPy input"], times["JAX input"]), best
 
 
-def problem(*shape):
-    return random_problem(*shape, np.float32 if options.float32 else np.float64)
+def comparisons(title):
+    header(title, "fits × rows × columns", "from NumPy", "from JAX", "fastest peer", "peer's", "speed-up", "target")
 
 
-def shapes():
-    names = (*BARE, "lstsq", "statsmodels")
-    header("Clean data (ms)", "fits × rows × columns", "input", "jaxols", *names, "speed-up")
-    for shape in [(200000, 60, 1), (40000, 173, 2), (20000, 252, 4), (1500, 3001, 4), (10000, 252, 8)]:
+def report(case, times, target):
+    ratio, best = speed_up(times)
+    row(case, ms(times["NumPy input"]), ms(times["JAX input"]), best, ms(times[best]), f"{ratio:.1f}", target)
+
+
+def batches():
+    comparisons("Few columns, and hard data (ms)")
+    for shape in [(200000, 60, 1), (40000, 173, 2), (20000, 252, 4), (1500, 3001, 4)]:
         X, y = problem(*shape)
-        for host in (False, True):
-            data = (np.array(X), np.array(y)) if host else (X, y)
-            times = against_peers({"jaxols": functools.partial(full_fit, *data)}, X, y, host=host, slow=not host)
-            cells = (ms(times.get(name)) for name in ("jaxols", *names))
-            row(
-                " × ".join(map(str, shape)),
-                "NumPy" if host else "JAX",
-                *cells,
-                f"{fastest(times) / times['jaxols']:.1f}",
-            )
-
-
-def hard():
-    header("Missing rows and hard data (ms)", "fits × rows × columns", "data", "jaxols", "peer", "peer's", "speed-up")
+        report(named(*shape), against_bare_solvers((X, y), X, y), 3.5)
     for shape in [(200000, 60, 1), (20000, 252, 4)]:
         X, y = problem(*shape)
-        missing = np.random.default_rng(0).random(y.shape) < 0.05
         cases = {
-            "5% of rows missing": (X, jnp.where(missing, np.nan, y)),
-            "exact fits": (X, 1 + X.sum(-1)),
-            "a constant column": (X.at[..., 0].set(0.7), y),
+            "5% missing": ((X, np.where(rng.random(y.shape) < 0.05, np.nan, y)), 3),
+            "exact fits": ((X, 1 + X.sum(-1)), 1),
         }
         if shape[2] > 1:
-            rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(shape[2], shape[2])))[0]
-            for cond in (1e3, 1e6):
-                mixing = np.geomspace(1, 1 / cond, shape[2])[:, None] * rotation
-                cases[f"cond(X) = 1e{np.log10(cond):.0f}"] = (X @ mixing.astype(X.dtype), y)
-        times = against_peers(
-            {name: functools.partial(full_fit, *data) for name, data in cases.items()}, X, y, slow=True
-        )
-        for name in cases:
-            peer, theirs = ("lstsq", times["lstsq"]) if name.endswith("1e6") else ("fastest", fastest(times))
-            row(" × ".join(map(str, shape)), name, ms(times[name]), peer, ms(theirs), f"{theirs / times[name]:.1f}")
-
-
-def others():
-    header("Other shapes (ms)", "case", "jaxols", "peer", "peer's", "speed-up")
-
-    def compare(case, ours, peer, theirs):
-        times = race({"ours": ours, "theirs": theirs}, budget=1)
-        row(case, ms(times["ours"]), peer, ms(times["theirs"]), f"{times['theirs'] / times['ours']:.1f}")
-
-    X, y = problem(1, 500, 8)[0][0], problem(50000, 500, 1)[1]
-    host_X, host_y = np.array(X), np.array(y)
-    theirs = functools.partial(peers.numpy_shared_design, with_constant(host_X), host_y)
-    compare("shared 500 × 8, 50000 responses, JAX", lambda: full_fit(X, y), "NumPy pinv", theirs)
-    compare("the same, NumPy", lambda: full_fit(host_X, host_y), "NumPy pinv", theirs)
-    for n, p, peer in [(100, 1, "statsmodels"), (100, 4, "statsmodels"), (10**7, 4, "lstsq"), (25000, 500, "lstsq")]:
-        X, y = (np.array(a[0]) for a in problem(1, n, p))
-        theirs = functools.partial(
-            peers.statsmodels_fit if peer == "statsmodels" else np.linalg.lstsq, with_constant(X), y
-        )
-        compare(f"one fit of {n} × {p}, NumPy", functools.partial(full_fit, X, y), peer, theirs)
+            cases |= {f"condition 1e{power}": ((with_condition(X, 10**power), y), 1) for power in (2, 4, 8)}
+        for name, (data, target) in cases.items():
+            report(f"{named(*shape)}, {name}", against_bare_solvers(data, X, y), target)
 
 
 def widths():
-    header("Every width, 1000 rows, 120 MB of float64", "columns", "jaxols (ms)", "fastest peer (ms)", "speed-up")
-    for p in options.columns or range(1, 65):
-        X, y = problem(15000 // (p + 1), 1000, p)
-        times = against_peers({"jaxols": functools.partial(full_fit, X, y)}, X, y, budget=0.2)
-        row(p, ms(times["jaxols"]), ms(fastest(times)), f"{fastest(times) / times['jaxols']:.2f}")
+    header(
+        "Speed-up at every width, with 1000 rows and 120 MB; the target is 2",
+        "columns",
+        *(f"+{i}" for i in range(1, 9)),
+    )
+    for first in range(0, 64, 8):
+        problems = (problem(15000 // (p + 1), 1000, p) for p in range(first + 1, first + 9))
+        row(first, *(f"{speed_up(against_bare_solvers(data, *data, budget=0.2))[0]:.1f}" for data in problems))
         jax.clear_caches()
 
 
+def others():
+    comparisons("Wide, tall and small fits (ms)")
+    cases = {(30011, 29, 13): 2, (5000, 120, 32): 2, (1500, 150, 65): 1, (100, 2000, 128): 1, (50, 1000, 256): 1}
+    cases |= {(20, 2000, 500): 1, (1, 25000, 500): 1, (1, 10**7, 3): 2, (3, 1_000_003, 7): 2, (2, 300_007, 30): 2}
+    for shape, target in (cases | {(300, 30, 2): 1, (300, 100, 5): 1}).items():
+        X, y = problem(*shape)
+        report(named(*shape), against_bare_solvers((X, y), X, y), target)
+
+    header(
+        "Tiny jobs (µs); the target is 60 more than NumPy", "fits × rows × columns", "from NumPy", "from JAX", "NumPy"
+    )
+    for shape in [(1, 5, 1), (1, 100, 4), (7, 13, 3), (41, 97, 5)]:
+        X, y = problem(*shape)
+        times = race(ours(X, y) | {"NumPy": functools.partial(peers.numpy_normal_equations, with_constant(X), y)})
+        row(named(*shape), *(f"{seconds * 1e6:.0f}" for seconds in times.values()))
+
+
+def shared():
+    comparisons("50000 responses of one design, against NumPy's pinv and rss (ms)")
+    for dtype in (np.float64, np.float32):
+        y = problem(50000, 500, 1, dtype=dtype)[1]
+        for p in (8, 32, 64):
+            X = problem(1, 500, p, dtype=dtype)[0][0]
+            peer = {"NumPy": functools.partial(peers.numpy_shared_design, with_constant(X), y)}
+            report(f"{named(len(y), 500, p)}, {np.dtype(dtype)}", race(ours(X, y) | peer, options.budget), 1)
+
+
+def float32():
+    header(
+        "float32 beside float64 (ms); the target is no slower", "fits × rows × columns", "data", "float32", "float64"
+    )
+    for shape in [(200000, 60, 1), (20000, 252, 4), (1000, 1000, 16), (230, 1000, 64), (50, 1000, 256)]:
+        X, y = problem(*shape)
+        cases = {"clean": (X, y)} | ({"condition 1e4": (with_condition(X, 1e4), y)} if shape[2] > 1 else {})
+        for name, data in cases.items():
+            jobs = {dtype: functools.partial(full_fit, *(a.astype(dtype) for a in data)) for dtype in "fd"}
+            row(named(*shape), name, *map(ms, race(jobs, options.budget).values()))
+
+
+def ridge_head_by_hand(features, targets, queries, ridge):
+    mean, level = features.mean(0), targets.mean(0)
+    centred = features - mean
+    gram = centred.T @ centred + ridge * jnp.eye(features.shape[1], dtype=features.dtype)
+    return (queries - mean) @ jnp.linalg.solve(gram, centred.T @ (targets - level)) + level
+
+
+def ridge_head(features, targets, queries, ridge):
+    return jaxols.fit(features, targets.T, ridge=ridge).predict(queries).T
+
+
+def training_step(head):
+    """8 tasks, each with 50 rows to fit and 50 to predict, and 5 outputs."""
+
+    def loss(parameters, x, targets):
+        features = jax.nn.relu(x @ parameters[0])
+        predicted = jax.vmap(head, (0, 0, 0, None))(features[:, :50], targets[:, :50], features[:, 50:], parameters[1])
+        return ((predicted - targets[:, 50:]) ** 2).mean()
+
+    return jax.jit(jax.value_and_grad(loss))
+
+
+def training():
+    header(
+        "`jit(grad)` through a float32 ridge head (ms)", "width", "jaxols", "`jnp.linalg.solve`", "speed-up", "target"
+    )
+    with jax.enable_x64(False):
+        x = jnp.float32(rng.normal(size=(8, 100, 8)))
+        targets = jnp.sin(x @ jnp.float32(rng.normal(size=(8, 8, 5))) / 3)
+        for width in (16, 64, 256):
+            parameters = jnp.float32(rng.normal(size=(8, width)) / 3), jnp.float32(0.01)
+            heads = ridge_head, ridge_head_by_hand
+            jobs = {head: functools.partial(training_step(head), parameters, x, targets) for head in heads}
+            with_jaxols, by_hand = race(jobs, options.budget, rounds=6).values()
+            row(width, ms(with_jaxols), ms(by_hand), f"{by_hand / with_jaxols:.2f}", 0.5)
+
+
 FIRST_CALL = """
-import sys, jax, jax.numpy as jnp
-from jaxols.timing import full_fit, random_problem, seconds
+import sys, jax, numpy as np
+from jaxols.timing import full_fit, seconds
 jax.config.update("jax_enable_x64", True)
-p = int(sys.argv[2])
-X, y = jax.block_until_ready(random_problem(15000 // (p + 1), 1000, p, "float64"))
-
-def lstsq(X, y):
-    A = jnp.c_[jnp.ones(len(y)), X]
-    coef, rss, _, _ = jnp.linalg.lstsq(A, y)
-    return coef, jnp.sqrt(rss / (len(y) - p - 1) * jnp.diag(jnp.linalg.inv(A.T @ A)))
-
-solve = {"jaxols": full_fit, "jit": jax.jit(full_fit), "lstsq": jax.jit(jax.vmap(lstsq))}[sys.argv[1]]
-print(seconds(lambda: solve(X, y)))
+p, rng = int(sys.argv[2]), np.random.default_rng(0)
+X, y = jax.block_until_ready(jax.device_put((rng.normal(size=(64, 1000, p)), rng.normal(size=(64, 1000)))))
+solve = jax.jit(full_fit) if sys.argv[1] == "jit" else full_fit
+other = X[:37, :911], y[:37, :911]
+print(seconds(lambda: solve(X, y)), seconds(lambda: solve(*other)))
 """
 
 
 def first_call():
-    header("The first call of a new process (s)", "columns", "jaxols", "inside jit", "vmap(lstsq) with errors")
-    for p in options.columns or (1, 4, 6, 8, 9, 16, 32, 64):
-        command = [sys.executable, "-c", FIRST_CALL]
-        row(
-            p,
-            *(f"{float(subprocess.check_output([*command, name, str(p)])):.2f}" for name in ("jaxols", "jit", "lstsq")),
+    titles = "a new width", "then a new shape", "a new width inside `jit`", "then a new shape inside `jit`"
+    header("The first call in a new process (s); the targets are 0.5, none and 1", "columns", *titles)
+    for p in (1, 4, 8, 16, 64, 256):
+        outputs = (
+            subprocess.check_output([sys.executable, "-c", FIRST_CALL, way, str(p)]) for way in ("direct", "jit")
         )
+        row(p, *(f"{float(seconds):.3f}" for output in outputs for seconds in output.split()))
 
 
-SECTIONS = {section.__name__: section for section in (shapes, hard, others, widths, first_call)}
+def memory():
+    header("Memory beyond input and output; the target is 10%", "fits × rows × columns", "input (MB)", "beyond (MB)")
+    for shape in [(200000, 252, 4), (1, 10**8, 2), (2000, 1000, 64), (1, 250000, 500)]:
+        X, y = rng.standard_normal(shape), rng.standard_normal(shape[:2])
+        jaxols.fit(X[:1, :1000], y[:1, :1000])
+        tracemalloc.start()
+        fit = jaxols.fit(X, y)
+        beyond = tracemalloc.get_traced_memory()[1] - sum(a.nbytes for a in jax.tree.leaves(fit))
+        tracemalloc.stop()
+        row(named(*shape), f"{(X.nbytes + y.nbytes) / 1e6:.0f}", f"{beyond / 1e6:.1f}")
+
+
+SECTIONS = {job.__name__: job for job in (batches, widths, others, shared, float32, training, first_call, memory)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--torch", default=importlib.util.find_spec("torch") and sys.executable, metavar="PYTHON")
-    parser.add_argument("--float32", action="store_true")
-    parser.add_argument("--budget", type=float, default=0.8, help="seconds of runs for each time")
-    parser.add_argument("--columns", type=int, nargs="+", help="for widths and first_call")
+    parser.add_argument("--budget", type=float, default=0.6, help="seconds of runs for each time")
     options = parser.parse_args()
-    print(f"jax {jax.__version__}, {os.cpu_count()} cores, {'float32' if options.float32 else 'float64'}")
+    print(f"jax {jax.__version__}, NumPy {np.__version__}, {os.cpu_count()} cores")
     if not options.torch:
         print("torch is not among the peers: install it, or name an interpreter that has it with --torch")
     for name in options.sections or SECTIONS:

@@ -21,9 +21,9 @@ def test_nist(data, name):
     X = np.stack([columns[0] ** k for k in range(1, certified["degree"] + 1)] if certified["degree"] else columns, 1)
     fit = jaxols.fit(X, y, intercept=certified["intercept"])
     assert fit.status == Status.OK
-    np.testing.assert_allclose(fit.coef, certified["coef"], rtol=1e-7 if name == "filip" else 1e-12)
+    np.testing.assert_allclose(fit.coef, certified["coef"], rtol=1e-7 if name == "filip" else 1e-13)
     rounding = 0 if any(certified["coef_sd"]) else 4e-16 * abs(y).max()
-    np.testing.assert_allclose(fit.stderr, certified["coef_sd"], rtol=1e-6 if name == "filip" else 1e-7, atol=rounding)
+    np.testing.assert_allclose(fit.stderr, certified["coef_sd"], rtol=1e-7 if name == "filip" else 1e-12, atol=rounding)
     np.testing.assert_allclose(fit.r2, certified["r_squared"], rtol=1e-9)
 
 

@@ -225,7 +225,7 @@ def test_results_depend_neither_on_the_threads_nor_on_other_fits(rng, monkeypatc
     ("options", "dtype", "expected"),
     [
         ({"cond": 3, "offset": 1e9}, np.float64, ["plain"]),
-        ({"cond": 300}, np.float64, ["plain", "refinement"]),
+        ({"cond": 200}, np.float64, ["plain", "refinement"]),
         ({"cond": 1, "noise": 0}, np.float64, ["plain", "refinement"]),
         ({"cond": 1e7}, np.float64, ["plain", "double-word"]),
         ({"cond": 1e7, "noise": 0}, np.float64, ["plain", "double-word", "refinement"]),

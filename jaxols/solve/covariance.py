@@ -41,11 +41,11 @@ def sandwiched(
     variance = jnp.maximum((dot(raw_root, meat) * raw_root).sum(1), 0)
 
     # The variances carry the error of the moments, and the rounding of the plain products just above.
-    info = jnp.finfo(plan.working)
+    eps, stored = float(jnp.finfo(plan.working).eps), jnp.finfo(plan.dtype)
     from_moments = (dot(raw_root, (root * size[:, None]).T) ** 2).sum(1)
-    from_floats = dot(raw_root**2, abs(diagonal(meat))) * (4 * float(info.eps) / moments.noise)
+    from_floats = dot(raw_root**2, abs(diagonal(meat))) * (4 * eps / moments.noise)
     unresolved = jnp.where(size > 0, np.inf, 0)
-    growth = jnp.where(variance > float(info.tiny / info.eps), (from_moments + from_floats) / variance, unresolved)
+    growth = jnp.where(variance > float(stored.tiny / stored.eps), (from_moments + from_floats) / variance, unresolved)
     amplification = greatest(jnp.where(determined, growth, 0))
     if penalty is None:
         return Covariance(variance, moments.nobs - count(factor.kept), meat, amplification)

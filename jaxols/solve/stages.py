@@ -29,10 +29,15 @@ from jaxols.solve.solution import Fields, Solution, Stage, Status, choose, field
 Run = Callable[[Pass, Any], Any]
 """A back end's way to run a pass, with what it is given, on the rows of some fits."""
 
-# OK's promise alone would allow more in float64. These keep the plain stage near 12 digits, and a refined one at 13.
+# The amplifications that each stage accepts where its arithmetic is no wider than its results. OK's promise alone would
+# allow more in float64. These keep the plain stage near 12 digits, and the coefficients of a refined fit at 13.
 _PLAIN_INVERSE = 1e3
 _PLAIN_RSS = 1e5
 _REFINED_INVERSE = 2e7
+# Refinement does not mend the covariance. With few columns, double-word sums do for little more.
+_FEW_COLUMNS, _REFINED_INVERSE_OF_FEW = 8, 1e5
+# In wider arithmetic only the promise counts. On `tests.reference.hard_batch`, errors reach about their estimate.
+_MARGIN = 16
 
 _WORTH_SHARING = 64  # fits times columns; a smaller design is factored in every lane in the time of factoring it once
 
@@ -71,7 +76,7 @@ def solve_plain(moments: Moments, ridge: Array | None, plan: Plan, min_obs: Any 
     solution, growth = solve(moments, _penalty(ridge, moments, plan), plan, min_obs)
     next_stage: Any = Stage.DOUBLE_WORD
     if has_rows and _can_refine(plan, ridge is not None):
-        next_stage = choose(_is_refinable(growth, moments.noise, plan), Stage.REFINEMENT, next_stage)
+        next_stage = choose(_is_refinable(growth, moments, plan), Stage.REFINEMENT, next_stage)
     next_stage = choose(_is_accurate(growth, moments.noise, plan), Stage.DONE, next_stage)
     next_stage = choose(growth.constant * moments.noise < 0.1, next_stage, Stage.DOUBLE_WORD)
     next_stage = choose(solution.status == Status.TOO_FEW_ROWS.value, Stage.DONE, next_stage)
@@ -122,9 +127,9 @@ def _penalty(ridge: Array | None, moments: Moments, plan: Plan) -> Array | None:
 def _is_accurate(growth: Amplification, noise: Any, plan: Plan) -> Array:
     coef_limit, stderr_limit = (error / noise for error in promise(plan.dtype))
     if plan.working != plan.dtype:
-        resolved = plan.coef_only | (growth.rss + growth.tss <= stderr_limit / 2) | _is_rounding(growth, noise, plan)
-        has_tss = plan.coef_only | (growth.tss <= stderr_limit / 2)
-        return (growth.coef <= coef_limit / 2) & (growth.inverse <= stderr_limit / 2) & resolved & has_tss
+        coef_limit, stderr_limit = coef_limit / _MARGIN, stderr_limit / _MARGIN
+        has_norms = ((growth.rss <= stderr_limit) | _is_rounding(growth, noise, plan)) & (growth.tss <= stderr_limit)
+        return (growth.coef <= coef_limit) & (growth.inverse <= stderr_limit) & (has_norms | plan.coef_only)
     rss = 0.0 if plan.coef_only else jnp.maximum(growth.rss, growth.tss)
     within_promise = (growth.coef <= coef_limit / 2) & (growth.inverse + rss <= stderr_limit)
     return within_promise & (growth.inverse <= _PLAIN_INVERSE) & (rss <= _PLAIN_RSS)
@@ -137,16 +142,16 @@ def _is_rounding(growth: Amplification, noise: Any, plan: Plan) -> Array:
     )
 
 
-def _is_refinable(growth: Amplification, noise: Any, plan: Plan) -> Array:
+def _is_refinable(growth: Amplification, moments: Moments, plan: Plan) -> Array:
     """Whether one step, which multiplies the error by noise * growth.inverse, is enough."""
+    noise, most = moments.noise, _REFINED_INVERSE if len(moments.origin.x) > _FEW_COLUMNS else _REFINED_INVERSE_OF_FEW
     coef_limit, stderr_limit = (error / noise for error in promise(plan.dtype))
-    converges = (growth.inverse <= jnp.minimum(stderr_limit, _REFINED_INVERSE)) & (
-        growth.coef * noise * growth.inverse <= coef_limit / 2
-    )
+    has_covariance = growth.inverse <= jnp.minimum(stderr_limit, most)
+    converges = growth.coef * noise * growth.inverse <= coef_limit / 2
     # The step subtracts the first solution's error from the residuals, which must leave a perfect fit's at rounding.
     eps = float(jnp.finfo(plan.dtype).eps)
     resolves = (growth.rss * noise < 0.1) | (growth.inverse**2 * growth.cancellation * noise <= (4 * eps / noise) ** 2)
-    return converges & resolves & (growth.tss <= jnp.minimum(stderr_limit, _PLAIN_RSS))
+    return has_covariance & converges & resolves & (growth.tss <= jnp.minimum(stderr_limit, _PLAIN_RSS))
 
 
 def _is_in_range(moments: Moments) -> Array:
