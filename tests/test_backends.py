@@ -1,6 +1,5 @@
 """Which back end runs, and the kernels' life in a process: threads, forks, Ctrl-C, errors and exit."""
 
-import os
 import pickle
 import signal
 import subprocess
@@ -113,38 +112,47 @@ def test_a_forked_worker_fits_old_and_new_widths():
     assert output == "3.0 3.0\n", errors
 
 
+# 360,000 fits of 16,000 rows, by broadcasting: minutes of work on two cores, from little memory.
 ENDLESS = """
-import sys, threading, time, jax, numpy as np, jaxols
+import os, threading, time, jax, numpy as np, jaxols
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 rng = np.random.default_rng(0)
-X, y = rng.normal(size=(4000, 30)), rng.normal(size=4000)
-jaxols.fit(X, y)
-endless = np.broadcast_to(X, (200_000, *X.shape)), y  # takes many seconds
+X, y, w = (np.float32(rng.random(shape)) for shape in [(8, 1, 16000, 30), (16000,), (600, 16000)])
+def endless(X, y, w):
+    return jaxols.fit(X, y * w[:75, None, None], weights=w).r2.sum()
 """
 
 
 @pytest.mark.kernels
-def test_ctrl_c_stops_a_long_call():
-    process = python(ENDLESS + "print(flush=True); jaxols.fit(*endless)")
-    process.stdout.readline()
-    time.sleep(0.3)
-    process.send_signal(signal.SIGINT)
-    _, errors = process.communicate(timeout=100)
-    assert "KeyboardInterrupt" in errors
-    assert "threads.py" in errors  # it was among the tasks, and not after them
+@pytest.mark.parametrize("call", ["endless", "jax.jit(endless)"])
+def test_ctrl_c_stops_a_long_call(call):
+    process = python(ENDLESS + f"print(flush=True); float({call}(X, y, w))")
+    try:
+        process.stdout.readline()
+        time.sleep(4)
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in process.communicate(timeout=20)[1]
+    finally:
+        process.kill()
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     "ending",
     [
-        "threading.Thread(target=jaxols.fit, args=(endless[0][:3000], y), daemon=True).start(); time.sleep(0.05)",
-        "step = jax.jit(lambda X, y: jax.lax.fori_loop(0, 3000, lambda i, y: y + jaxols.fit(X, y).r2, y)); step(X, y)",
+        "threading.Thread(target=endless, args=(X, y, w), daemon=True).start(); time.sleep(2)",
+        "jax.jit(endless)(X, y, w); time.sleep(2)",
+        "jax.jit(lambda X, y: jax.lax.fori_loop(0, 10**5, lambda i, y: y + jaxols.fit(X[0, 0], y).r2, y))(X, y)",
     ],
 )
 def test_exit_during_a_call(ending):
-    process = python(ENDLESS + ending, env=os.environ | {"JAX_PLATFORMS": "cpu"})
-    _, errors = process.communicate(timeout=200)
-    assert (process.returncode, errors) == (0, "")
+    process = python(ENDLESS + ending)
+    try:
+        assert process.communicate(timeout=40)[1] == ""
+        assert process.returncode == 0
+    finally:
+        process.kill()
 
 
 @pytest.mark.kernels

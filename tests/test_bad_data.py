@@ -1,5 +1,6 @@
 """Bad data gets a status, and cases that other libraries have got wrong. The answers were computed with 80 digits."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -38,6 +39,13 @@ def test_no_rows_and_no_fits():
     assert list(fit.status) == [Status.TOO_FEW_ROWS] * 3
     for array in (np.zeros, jnp.zeros):
         assert jaxols.fit(array((0, 5, 2)), array((0, 5))).pvalue.shape == (0, 3)
+    assert jax.vmap(jaxols.fit)(jnp.zeros((0, 5, 2)), jnp.zeros((0, 5))).coef.shape == (0, 3)
+
+
+def test_an_intercept_alone_in_every_stage():
+    fit = jaxols.fit(np.zeros((12, 0)), [y, np.r_[np.inf, y[1:]], 1e200 * y])
+    assert list(fit.status) == [Status.OK, Status.NON_FINITE, Status.OK]
+    np.testing.assert_allclose(fit.stderr[[0, 2], 0], np.array([1, 1e200]) * y.std(ddof=1) / 12**0.5)
 
 
 def test_zero_columns_do_not_count_toward_too_few_rows():

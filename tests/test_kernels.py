@@ -119,9 +119,11 @@ def test_kernels_agree_with_plain_xla(
             assert_identical(jaxols.fit(*arrays, weights=weights, intercept=intercept, ridge=ridge), found)
 
 
-@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint16, np.int32, np.uint64, np.float16, jnp.bfloat16, "masked"])
+@pytest.mark.parametrize(
+    "dtype", [bool, np.int8, np.uint16, np.int32, np.uint64, np.float16, jnp.bfloat16, jnp.float8_e4m3fn, "masked"]
+)
 def test_every_number_type_is_read_where_it_lies(rng, dtype):
-    X = rng.integers(0, 2 if dtype is bool else 100, (11, 29, 2))
+    X = rng.integers(0, 2 if dtype is bool else 16, (11, 29, 2))
     y, missing = rng.normal(size=(11, 29)), rng.random(X.shape) < 0.1 * (dtype == "masked")
     expected = [statsmodels_fit(a, b).bse for a, b in zip(np.where(missing, np.nan, X), y, strict=True)]
     for a in layouts(X if dtype == "masked" else X.astype(dtype)):

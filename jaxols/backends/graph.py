@@ -75,7 +75,12 @@ _IDENTITIES = {"add": 0, "max": -np.inf, "min": np.inf, "and": True, "or": False
 def trace(function: Callable[..., Any], *arguments: Any, routines: Routines) -> Any:
     """function, applied to pytrees of nodes."""
     models = jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), arguments)
-    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.enable_x64(True),
+        jax.disable_jit(False),  # routines are known by their jit
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         traced, results = jax.make_jaxpr(function, return_shape=True)(*models)
     return jax.tree.unflatten(jax.tree.structure(results), _inline(traced, jax.tree.leaves(arguments), routines))
 

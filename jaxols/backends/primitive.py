@@ -132,7 +132,7 @@ def _models(structure: Any, arrays: Any) -> Any:
 
 
 def _evaluate(*arrays: Array, call: _Call) -> list[Array]:
-    if isinstance(call.task, _Solve) and not call.task.row_axes:
+    if isinstance(call.task, _Solve) and not call.task.row_axes and all(0 not in a.shape[: call.ndim] for a in arrays):
         solution = solve(call.structure.unflatten(map(jnp.asarray, arrays)), call.task.plan)
         return [getattr(solution, name) for name in call.names]
     with jax.disable_jit(False):
@@ -166,6 +166,8 @@ def _lower(context: Any, *values: Any, call: _Call, platform: str) -> Any:
     target = Target(platform, False, call.task.row_axes) if is_portable else Target.of(platform, call.task.row_axes)
 
     def in_xla(*arrays: Array) -> list[Array]:
+        if any(0 in a.shape[: call.ndim] for a in arrays):  # a vmap over nothing
+            return [jnp.zeros(a.shape, a.dtype) for a in context.avals_out]
         results = by_name(call.task.in_xla(call.structure.unflatten(arrays), call.ndim, target))
         return [results[name] for name in call.names]
 

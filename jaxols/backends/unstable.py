@@ -70,7 +70,14 @@ def _placement(sharding: Any, committed: bool) -> Placement:
 def as_jax_array(array: np.ndarray, where: Placement) -> Array:
     """A host array on one device, in its own type. `jax.device_put` takes longer than a small fit."""
     aval = _aval(array.shape, array.dtype)
-    return _device_put()(aval, where.sharding, [array], where.devices, where.committed, enable_x64=True)
+    put = functools.partial(
+        _device_put(), aval, where.sharding, [array], where.devices, where.committed, enable_x64=True
+    )
+    try:
+        return put()
+    except jax.errors.JaxRuntimeError:  # a transfer guard, though nothing moves; lifting it every time would be slow
+        with jax.transfer_guard("allow"):
+            return put()
 
 
 _aval = functools.lru_cache(256)(jax.core.ShapedArray)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxols.backends.cpu import machine
+from jaxols.backends.cpu import machine, threads
 from jaxols.backends.cpu.buffers import Machine
 
 _TARGET = "jaxols_kernel"
@@ -119,7 +119,7 @@ define ptr @gate(ptr %frame) {{
 def _register(processor: Machine) -> None:
     """XLA's threads run on while Python exits, and one that entered Python then would abort the process.
 
-    So they pass a gate of machine code, which is closed at exit, once the calls in flight have returned.
+    So they pass a gate of machine code, which is closed at exit, and the calls in flight are cut short.
     """
     handler, calls, closed = _Handler(_handle), c_int64(0), c_int64(0)
     refusal = _Error(ctypes.sizeof(_Error), None, b"Python is exiting.", _CANCELLED)
@@ -135,6 +135,6 @@ def _register(processor: Machine) -> None:
     @atexit.register
     def close() -> None:
         closed.value = 1
-        time.sleep(0)  # a barrier, so that a call which saw the gate open is counted
+        threads.exiting.set()  # its lock is also a barrier, so a call that saw the gate open is counted below
         while calls.value:
             time.sleep(0.001)

@@ -35,7 +35,7 @@ def run(
     All arrays have the batch's number of axes in front. wanted limits the work to some fits, and leaves the results of
     the others as they were in reuse, or undefined.
     """
-    arrays, structure = jax.tree_util.tree_flatten((rows and Rows(*map(_split_mask, rows)), given))
+    arrays, structure = jax.tree_util.tree_flatten((rows and Rows(*map(_readable, rows)), given))
     described = tuple([(a.shape, a.strides, a.dtype) for a in arrays])
     describe = functools.partial(calls.describe, reading, plan, structure, described, batch, machine.host())
     call, addresses = describe(), list(map(address, arrays))
@@ -105,7 +105,10 @@ def _execute(call: Call, addresses: list[int], wanted: np.ndarray | None, phase:
     threads.share(work, range(0, fits, step), cores)
 
 
-def _split_mask(a: Any) -> Any:
-    if a is None or type(a) is np.ndarray or not np.ma.isMaskedArray(a):
+def _readable(a: Any) -> Any:
+    """Only floats of a single byte, of which there are many kinds, are converted before a kernel sees them."""
+    if a is None or (type(a) is np.ndarray and a.dtype.itemsize > 1):
         return a
-    return Masked(a.data, np.broadcast_to(a.mask, a.shape))
+    if np.ma.isMaskedArray(a):
+        return Masked(_readable(a.data), np.broadcast_to(a.mask, a.shape))
+    return a.astype(np.float32) if a.dtype.itemsize == 1 and a.dtype.kind not in "iub" else a

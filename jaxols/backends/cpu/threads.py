@@ -1,47 +1,86 @@
-"""Shares tasks out among the cores. The calling thread takes its part, and sees Ctrl-C between two tasks."""
+"""Shares tasks out among the cores. The calling thread takes its part, and sees Ctrl-C between two tasks.
+
+The helpers are daemons. Python would wait at exit for those of a ThreadPoolExecutor, and so for the whole of a call.
+"""
 
 import collections
 import contextlib
 import os
+import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
-_pool = ThreadPoolExecutor(os.cpu_count(), "jaxols")
+exiting = threading.Event()
+"""Once it is set, calls that are still running on other threads than the main one give up."""
+
+_requests: queue.SimpleQueue[tuple[Future, Callable[[], None]]] = queue.SimpleQueue()
+_helpers: list[threading.Thread] = []
 
 
 def share(work: Callable[[Iterator[Any]], None], tasks: Sequence[Any], threads: int) -> None:
-    """Call work on each thread, with one iterator over the tasks. None is still at it when this returns or raises."""
-    queue = iter(tasks)
-    if threads == 1:
-        return work(queue)
-    helpers: list[Future] = []
+    """Call work on each thread, with its part of the tasks. None is still at it when this returns or raises."""
+    if len(tasks) == 1:
+        return work(iter(tasks))
+    left, futures = iter(tasks), [Future() for _ in range(threads - 1)]  # type: ignore[var-annotated]
+    gives_up = threading.current_thread() is not threading.main_thread()
+
+    def next_tasks() -> Iterator[Any]:
+        for task in left:
+            if gives_up and exiting.is_set():
+                raise RuntimeError("Python is exiting.")
+            yield task
+
     try:
-        with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no more threads
-            helpers.extend(_pool.submit(work, queue) for _ in range(threads - 1))
-        work(queue)
+        _start_helpers(len(futures))
+        for future in futures:
+            _requests.put((future, lambda: work(next_tasks())))
+        work(next_tasks())
     finally:
-        collections.deque(queue, maxlen=0)
-        _join([helper for helper in helpers if not helper.cancel()])
+        collections.deque(left, maxlen=0)
+        _join([future for future in futures if not future.cancel()])
 
 
-def _join(helpers: list[Future]) -> None:
+def _start_helpers(count: int) -> None:
+    with contextlib.suppress(RuntimeError):  # no more threads can be started, so the caller does their part
+        while len(_helpers) < count:
+            helper = threading.Thread(target=_serve, args=(_requests,), name="jaxols", daemon=True)
+            helper.start()
+            _helpers.append(helper)
+
+
+def _serve(requests: queue.SimpleQueue) -> None:
+    while True:
+        _fulfil(*requests.get())
+
+
+def _fulfil(future: Future, job: Callable[[], None]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+
+def _join(futures: list[Future]) -> None:
     """Even through Ctrl-C, since the helpers write to memory that the caller may be about to free."""
     try:
-        for helper in helpers:
-            helper.exception()
+        for future in futures:
+            future.exception()
     except KeyboardInterrupt:
-        _join(helpers)
+        _join(futures)
         raise
-    for helper in helpers:
-        helper.result()
+    for future in futures:
+        future.result()
 
 
-def _forget_pool() -> None:
+def _forget_helpers() -> None:
     """A forked child has none of its parent's threads."""
-    global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), "jaxols")
+    global _requests
+    _requests = queue.SimpleQueue()
+    _helpers.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_pool)
+    os.register_at_fork(after_in_child=_forget_helpers)

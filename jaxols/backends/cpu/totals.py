@@ -73,7 +73,7 @@ class Accumulator:
         self._arrays.compute([], [(start, buffer) for buffer in self.buffers])
 
     def begin(self, cells: Sequence[Cell]) -> Running:
-        lanes = max([self.buffers[0].lanes, *(i.lanes for i in cells[0] if isinstance(i, Span))])
+        lanes = max([self.buffers[0].lanes, *(i.lanes for cell in cells[:1] for i in cell if isinstance(i, Span))])
         start = self._code.constant(self._start, self._dtype, lanes)
         return {cell: [Variable(start) for _ in self.buffers] for cell in cells}
 
