@@ -122,6 +122,10 @@ np.testing.assert_allclose(robust.pvalue[:3], jaxols.fit(X, y, cov="HC1").pvalue
 windows = jaxols.fit_rolling(*jax.device_put((X[..., :1], y), NamedSharding(explicit, P("d"))), 40)
 assert windows.coef.sharding.spec[0] == "d"
 np.testing.assert_allclose(np.asarray(windows.coef)[7, -1], np.polyfit(X[7, :, 0], y[7], 1)[::-1])
+design = rng.normal(size=(40, 12))
+slope = jax.jit(jax.grad(lambda X, y: (jaxols.fit(X, y).predict(X + 1) ** 2).sum()))
+spread = jax.device_put((design, y), (NamedSharding(explicit, P()), NamedSharding(explicit, P("d"))))
+np.testing.assert_allclose(slope(*spread), slope(design, y), atol=1e-10)
 program = jax.jit(jaxols.fit).lower(*jax.device_put((X, y), NamedSharding(explicit, P("d")))).compile().as_text()
 assert not any(name in program for name in ("all-gather", "all-reduce", "all-to-all", "collective-permute"))
 """

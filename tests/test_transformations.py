@@ -63,6 +63,21 @@ def test_derivatives_match_finite_differences(rng, intercept, shared):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.slow
+def test_derivatives_through_one_factor_for_many_responses(rng):
+    X, y = rng.normal(3, size=(30, 12)), rng.normal(size=(9, 30))
+    with_a_gap = np.where(np.arange(y.size).reshape(y.shape) == 100, np.nan, y)
+
+    @jax.jit
+    def fields(X, y, ridge):
+        fit = jaxols.fit(X, y, ridge=ridge)
+        return fit.coef, fit.stderr, fit.predict(X[:3])
+
+    for responses in (y, with_a_gap):
+        check_grads(fields, (X, responses, 0.3), order=2, eps=1e-5, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_the_hessian_inside_jit_survives_timestamps(rng):
     x, y = np.arange(6.0) ** 2, rng.normal(size=6)
 

@@ -39,6 +39,11 @@ def layout(rows: Rows) -> Layout | None:
     return None
 
 
+def is_split(a: Array) -> bool:
+    """Whether it lies along explicit mesh axes, so that JAX would refuse to take one fit out of it."""
+    return any(jax.typeof(a).sharding.spec)
+
+
 def placed(arrays: Any, layout: Layout) -> Any:
     """All arrays laid out alike. Those that already are do not move."""
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
-from jaxols.backends import primitive
+from jaxols.backends import primitive, sharding
 from jaxols.core.branching import everywhere
 from jaxols.core.matrices import einsum
 from jaxols.core.rows import Plan, Problem
@@ -87,7 +87,7 @@ def _solve_normal_equations(
         return einsum("...kj,...j->...k", root, einsum("...kj,...k->...j", root, target))
 
     axes = sharing_axes(problem.batch_shape, problem.design_shape, problem.rows.shape[2])
-    if not axes:
+    if not axes or sharding.is_split(solution.nobs):
         return by_root(design.root, target)
 
     used = design.known_x.all(-1)

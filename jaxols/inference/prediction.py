@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from jaxols.backends import sharding
 from jaxols.core import small
 from jaxols.core.branching import everywhere
 from jaxols.core.matrices import dot, einsum, prepend, unpack_triangle
@@ -96,12 +97,12 @@ def _above_origin(solution: Solution, X: Array) -> Float[Array, "*batch m"]:
     def about(origin: Array) -> Array:
         return einsum("...mp,...p->...m", _shifted_columns(X, origin.astype(dtype)), slopes)
 
-    common = origin[tuple(slice(size if size == 1 else None) for size in X.shape[:-2])]
     if p <= _FUSED:
         by_slopes = small.total(_shifted_columns(X, origin.astype(dtype)) * slopes[..., None, :], X.ndim - 1)
-    elif common.shape == origin.shape:
+    elif X.shape[:-2] == origin.shape[:-1] or sharding.is_split(origin):
         by_slopes = about(origin)
     else:  # responses that shared their design share its origin, so the rows are shifted once for all
+        common = origin[tuple(slice(1 if size == 1 else None) for size in X.shape[:-2])]
         by_slopes = jax.lax.cond(
             everywhere(origin == common), lambda: about(common), jax.checkpoint(lambda: about(origin))
         )

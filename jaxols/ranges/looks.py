@@ -84,7 +84,7 @@ def solved(report: Report, sums: Tally, solving: Solving) -> Solution:
 
 def first_look(job: Job) -> Solution:
     summer = job.summer(tally.plain)
-    cores, size = summer.cores(job.series, job.ranges), summer.chunk_size(job.fits, job.columns)
+    cores, size = summer.cores(job.series, job.ranges), summer.chunk_size(job.fits, job.columns, copies=1)
 
     def chunk(start: Array) -> Solution:
         chosen = start + positions(size)

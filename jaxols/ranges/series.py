@@ -96,8 +96,8 @@ class Summer(NamedTuple):
     def loose_rows(self) -> int:
         return min(self.most, 2 * self.block)
 
-    def chunk_size(self, count: int, p: int) -> int:
-        return chunks.chunk_size(count, (p + 2) * (self.loose_rows + 2 * (p + 2)) * 4)
+    def chunk_size(self, count: int, p: int, copies: int = 4) -> int:
+        return chunks.chunk_size(count, (p + 2) * (self.loose_rows + 2 * (p + 2)) * copies)
 
     def cores(self, series: Series, ranges: Ranges, differentiable: bool = False) -> Cores | None:
         """None if the ranges are so short that all their rows are loose."""

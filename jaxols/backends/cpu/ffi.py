@@ -9,6 +9,7 @@ import functools
 import hashlib
 import math
 import re
+import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -55,6 +56,7 @@ class _Callee(NamedTuple):
 
 
 _callees: dict[int, _Callee] = {}
+_this_thread = threading.local()
 
 
 def lower(context: Any, values: Sequence[Any], function: Callable[[list[np.ndarray], list[np.ndarray]], None]) -> Any:
@@ -75,6 +77,7 @@ def _handle(pointer: Any) -> int | None:
             version = frame.extension.contents.metadata.contents.version
             version.major, version.minor = 0, 1
             return None
+        _keep_thread_state()
         callee = _callees.get(frame.attributes.items[0].contents.value[0])
         if callee is None:
             raise RuntimeError("This program was lowered in another process. Use jax.export to carry programs over.")
@@ -84,6 +87,13 @@ def _handle(pointer: Any) -> int | None:
         code = _CANCELLED if isinstance(error, KeyboardInterrupt) else _INTERNAL
         return frame.api.contents.create_error(_Error(ctypes.sizeof(_Error), None, message, code))
     return None
+
+
+def _keep_thread_state() -> None:
+    """Python would make a state for XLA's thread at each call and delete it after, unless a claim on it stays."""
+    if not hasattr(_this_thread, "is_known"):
+        _this_thread.is_known = True
+        ctypes.pythonapi.PyGILState_Ensure()
 
 
 def _arrays(buffers: Any, types: Sequence[np.dtype]) -> list[np.ndarray]:
