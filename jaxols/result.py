@@ -241,12 +241,11 @@ class Fit:
             return jax.tree.map(lambda a: a[(*index, *[slice(None)] * (a.ndim - ndim))], self)
 
     def __repr__(self) -> str:
-        solution = self._solution
-        if inputs.is_traced(solution) or not isinstance(solution.status, jax.Array | np.ndarray | np.generic):
-            return f"Fit(coef={solution.coef!r})"
-        status = np.asarray(solution.status)
+        if inputs.is_traced(self.coef, self.status) or not isinstance(self.status, jax.Array | np.ndarray | np.generic):
+            return f"Fit(coef={self.coef!r})"
+        status = np.asarray(self.status)
         if self.shape:
-            text = f"Fit(shape={self.shape}, k={solution.coef.shape[-1]}, {status_counts(status)})"
+            text = f"Fit(shape={self.shape}, k={self.coef.shape[-1]}, {status_counts(status)})"
         else:
             coef = np.array2string(np.asarray(self.coef), precision=4, threshold=8)
             text = f"Fit(coef={coef}, nobs={self.nobs}, {Status(int(status)).name})"
@@ -256,8 +255,8 @@ class Fit:
         return self._solved.field(name) if isinstance(self._solved, Deferred) else getattr(self._solved, name)
 
     def _hints(self) -> list[str]:
-        good = has_estimates(np.asarray(self._solution.status))
-        if not self.intercept or self._solution.root is None or not good.any():
+        good = has_estimates(np.asarray(self.status))
+        if not self.intercept or self._field("kept") is None or not good.any():
             return []
         origin, exponent, kept = (np.asarray(self._field(name))[good] for name in ("x_origin", "exponent", "kept"))
         is_flat = exponent[:, 1:] - exponent[:, :1] < np.frexp(origin)[1] - 52

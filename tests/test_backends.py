@@ -95,6 +95,16 @@ def test_calls_from_several_threads(rng):
         assert_allclose(narrow, coef, atol=1e-4)
 
 
+def test_the_first_use_inside_jit_is_traced_once():
+    code = """
+import jax, jaxols
+step = jax.jit(lambda x: print("traced") or jaxols.fit(x, x**2).coef)
+step(jax.numpy.arange(9.0)), step(jax.numpy.arange(9.0))
+"""
+    output, errors = python(code).communicate(timeout=200)
+    assert output == "traced\n", errors
+
+
 FORK = """
 import multiprocessing, numpy as np, jaxols
 def slope(p):

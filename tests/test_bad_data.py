@@ -139,6 +139,15 @@ def test_a_million_fits():
         close(fit.coef[:, 1], 1.561755)
 
 
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float64, 1e9), (np.float32, 1e4)])
+def test_r2_with_an_offset_whichever_rows_are_missing(rng, dtype, offset):
+    x = dtype(rng.normal(size=41))
+    y = np.tile(dtype(offset + x + rng.normal(size=41)), (2, 1))
+    y[0, :3], y[1, [0, 20, 40]] = nan, nan  # the second lacks every row that the origin is taken from
+    expected = [np.corrcoef(x[row == row], row[row == row] - offset)[0, 1] ** 2 for row in y]
+    np.testing.assert_allclose(jaxols.fit(x, y).r2, expected, rtol=1e-9 if dtype == np.float64 else 1e-4)
+
+
 def test_r2_without_an_intercept_and_with_constant_y():
     close(jaxols.fit_line(x, y).r2, 0.963669)
     through_zero, flat = jaxols.fit_line(x, y, intercept=False), jaxols.fit_line(x, np.full(12, 0.7))

@@ -122,6 +122,8 @@ np.testing.assert_allclose(robust.pvalue[:3], jaxols.fit(X, y, cov="HC1").pvalue
 windows = jaxols.fit_rolling(*jax.device_put((X[..., :1], y), NamedSharding(explicit, P("d"))), 40)
 assert windows.coef.sharding.spec[0] == "d"
 np.testing.assert_allclose(np.asarray(windows.coef)[7, -1], np.polyfit(X[7, :, 0], y[7], 1)[::-1])
+with jax.set_mesh(explicit):  # a new width, so that its kernel is made here
+    np.testing.assert_allclose(jaxols.fit(X[0, :, :1], y[0]).coef, np.polyfit(X[0, :, 0], y[0], 1)[::-1])
 design = rng.normal(size=(40, 12))
 slope = jax.jit(jax.grad(lambda X, y: (jaxols.fit(X, y).predict(X + 1) ** 2).sum()))
 spread = jax.device_put((design, y), (NamedSharding(explicit, P()), NamedSharding(explicit, P("d"))))

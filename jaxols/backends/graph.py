@@ -77,6 +77,7 @@ def trace(function: Callable[..., Any], *arguments: Any, routines: Routines) -> 
     models = jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), arguments)
     with (
         jax.enable_x64(True),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),  # one fit lies on no mesh
         jax.disable_jit(False),  # routines are known by their jit
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
@@ -104,6 +105,11 @@ def view(node: Node, shape: Sequence[int], axes: Sequence[Axis]) -> Node:
     if tuple(shape) == base.shape and all(a == Axis(i) or shape[i] == 1 for i, a in enumerate(axes)):
         return base
     return Node("view", [base], tuple(shape), node.dtype, node.level, {"axes": axes})
+
+
+def axes_of(node: Node) -> list[Axis]:
+    """How it reads its base."""
+    return node.params["axes"] if node.op == "view" else [Axis(i) for i in range(len(node.shape))]
 
 
 def elementwise(op: str, *inputs: Node, dtype: Any = None, **params: Any) -> Node:

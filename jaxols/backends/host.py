@@ -11,7 +11,7 @@ from jaxols.backends import selection, streaming, unstable
 from jaxols.backends.cpu import ladder
 from jaxols.backends.xla import Target
 from jaxols.core.rows import Plan, Problem
-from jaxols.solve.solution import Solution
+from jaxols.solve.solution import Fields, Solution
 
 
 class Deferred:
@@ -21,7 +21,8 @@ class Deferred:
     """
 
     def __init__(self, on_host: Solution, placement: unstable.Placement) -> None:
-        self.on_host, self._placement, self._fields = on_host, placement, {}  # type: ignore[var-annotated]
+        self.on_host, self._placement = on_host, placement
+        self._fields: Fields = {}
 
     def field(self, name: str) -> Any:
         if name not in self._fields:

@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from jaxols import Status, fit_line, plot, verify
-from jaxols.timing import race, seconds
+from jaxols.timing import race
 
 _ROWS, _DATASETS = 100, 10_000
 
@@ -30,15 +30,12 @@ def demo(
         print(f"  {name:<9} {coef:7.4f} +/- {stderr:.4f}   (true value {truth})")
     print(f"  gradient of the loss there, by autodiff: ({check.gradient[0]:.1e}, {check.gradient[1]:.1e})")
 
-    first = seconds(lambda: fit_line(x, y))
     steady = race({"fit": lambda: fit_line(x, y)})["fit"]
     many = fit_line(x, y)
     check, interval = verify(many, x, y), many.conf_int()[:, 1]
     device = jax.devices()[0]
     print(f"\n{_DATASETS:,} such datasets in one call, on the device {device.platform} ({device.device_kind})")
-    print(
-        f"  {steady * 1e3:.2f} ms: {_DATASETS / steady:,.0f} fits per second (the first call compiles: {first:.1f} s)"
-    )
+    print(f"  {steady * 1e3:.2f} ms: {_DATASETS / steady:,.0f} fits per second")
     print(f"  {(many.status == Status.OK).sum():,} have status OK; the mean slope is {many.coef[:, 1].mean():.4f}")
     print(f"  {((interval[:, 0] < 1) & (interval[:, 1] > 1)).mean():.1%} of the 95% intervals cover the true slope")
     print(f"  autodiff check: {check.ok.sum():,} pass, each with at least {check.digits.min():.1f} correct digits")

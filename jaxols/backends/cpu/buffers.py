@@ -37,6 +37,9 @@ class Span:
     __radd__ = __add__
 
 
+Cell = tuple[Index | Span, ...]
+
+
 @dataclass(frozen=True)
 class Buffer:
     """An array in memory. Each element is one number, or a vector with a lane for each fit."""

@@ -23,7 +23,8 @@ def share(work: Callable[[Iterator[Any]], None], tasks: Sequence[Any], threads: 
     """Call work on each thread, with its part of the tasks. None is still at it when this returns or raises."""
     if len(tasks) == 1:
         return work(iter(tasks))
-    left, futures = iter(tasks), [Future() for _ in range(threads - 1)]  # type: ignore[var-annotated]
+    left = iter(tasks)
+    futures: list[Future] = [Future() for _ in range(threads - 1)]
     gives_up = threading.current_thread() is not threading.main_thread()
 
     def next_tasks() -> Iterator[Any]:
@@ -58,7 +59,8 @@ def _serve(requests: queue.SimpleQueue) -> None:
 def _fulfil(future: Future, job: Callable[[], None]) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(job())
+            job()
+            future.set_result(None)
         except Exception as error:
             future.set_exception(error)
 

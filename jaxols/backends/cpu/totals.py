@@ -16,15 +16,15 @@ import numpy as np
 
 from jaxols.backends import graph
 from jaxols.backends.cpu import elementwise
-from jaxols.backends.cpu.arrays import Arrays, Cell
-from jaxols.backends.cpu.buffers import UNROLLED, Buffer, Span
+from jaxols.backends.cpu.arrays import Arrays
+from jaxols.backends.cpu.buffers import UNROLLED, Buffer, Cell, Span
 from jaxols.backends.cpu.code import Index, Value, Variable
 from jaxols.backends.cpu.elementwise import fused_multiply_add
 from jaxols.backends.graph import Body, Level, Node
 from jaxols.core.pair import Pair
 from jaxols.core.passes import Greatest, Products, Reduction, merge
 
-Reader = Callable[[Node, Cell], Value]
+TermReader = Callable[[Node, Cell], Value]
 """Gives an element of a term in the current row."""
 
 Running = dict[Cell, list[Variable]]
@@ -77,7 +77,7 @@ class Accumulator:
         start = self._code.constant(self._start, self._dtype, lanes)
         return {cell: [Variable(start) for _ in self.buffers] for cell in cells}
 
-    def add_row(self, running: Running, read: Reader) -> None:
+    def add_row(self, running: Running, read: TermReader) -> None:
         split, known = len(self.factors[0][0].shape), {}
         for cell, variables in running.items():
             values = [variable.get() for variable in variables]
@@ -157,7 +157,7 @@ class Accumulator:
             (rows, vectors)
             for rows in range(1, min(height, 12) + 1)
             for vectors in range(1, min(math.ceil(width / lanes), 16) + 1)
-            if words * (rows * vectors + min(rows, vectors) + 1) + 4 * (words - 1) <= registers
+            if words * (rows * vectors + (vectors if rows > 1 else 1) + 1) + 4 * (words - 1) <= registers
             and (rows == vectors or lanes > 1 or not self._is_symmetric)
         ]
         rows, vectors = min(candidates or [(1, 1)], key=cycles)
