@@ -125,7 +125,7 @@ def others():
     header(
         "Tiny jobs (µs); the target is 60 more than NumPy", "fits × rows × columns", "from NumPy", "from JAX", "NumPy"
     )
-    for shape in [(1, 5, 1), (1, 100, 4), (7, 13, 3), (41, 97, 5)]:
+    for shape in [(1, 5, 1), (1, 100, 4), (7, 13, 3), (41, 97, 5), (1, 100, 30)]:
         X, y = problem(*shape)
         times = race(ours(X, y) | {"NumPy": functools.partial(peers.numpy_normal_equations, with_constant(X), y)})
         row(named(*shape), *(f"{seconds * 1e6:.0f}" for seconds in times.values()))

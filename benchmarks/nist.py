@@ -34,7 +34,7 @@ for name, known in json.loads((folder / "certified.json").read_text()).items():
     y, *columns = np.loadtxt(folder / f"{name}.csv", delimiter=",", skiprows=1).T
     X = np.stack([columns[0] ** k for k in range(1, known["degree"] + 1)] if known["degree"] else columns, 1)
     A, fit = np.c_[np.ones((len(y), int(known["intercept"]))), X], jaxols.fit(X, y, intercept=known["intercept"])
-    errors = digits(fit.stderr, known["coef_sd"]) if any(known["coef_sd"]) else f"{fit.stderr.max():.0e} for 0"
+    errors = digits(fit.stderr, known["coef_sd"]) if any(known["coef_sd"]) else f"{fit.stderr.max():.1g} for 0"
     peers = by_qr(A, y), np.linalg.lstsq(A, y)[0], np.linalg.solve(A.T @ A, A.T @ y)
     print(
         "|",
