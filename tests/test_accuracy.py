@@ -1,6 +1,7 @@
 """NIST's certified values, and the promise of Status.OK against mpmath."""
 
 import json
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -8,6 +9,11 @@ import pytest
 
 import jaxols
 from jaxols import Status
+from jaxols.backends import primitive
+from jaxols.core.passes import Pass
+from jaxols.core.rows import Plan, Rows
+from jaxols.moments.double_word import Equilibration, Units, double_word_noise, double_word_terms, given_equilibration
+from jaxols.moments.moments import Origin, plain_noise, plain_terms
 from tests.reference import errors, hard_batch, hard_problem
 
 NIST = ["norris", "pontius", "noint1", "noint2", "filip", "longley", *(f"wampler{i}" for i in range(1, 6))]
@@ -70,6 +76,29 @@ def test_condition_numbers_up_to_1e9_are_ok(rng):
     assert (fit.cond < 2 * conds).all()
     assert np.median(conds / fit.cond) < 3
     assert_promise(fit, X, y)
+
+
+def products(plan, totals, *_):
+    return totals["zz"]
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("n", "p"), [(31, 2), (1000, 2), (16384, 2), (16384, 50)])
+def test_the_noise_of_the_sums_is_within_its_calibration(rng, n, p):
+    values, counts = rng.uniform(0.1, 1, (16, 2, p)), rng.integers(1, n // 8, 16)
+    X = np.stack([np.repeat(own, [count, n - count], 0) for own, count in zip(values, counts, strict=True)])
+    plan, rows = Plan.of(True, X.dtype, X.dtype), Rows(X, X[..., 0])
+    origin, unit = Origin(np.zeros((1, p)), np.zeros(1)), np.zeros(1, np.int32)
+    found = Equilibration(origin, Units(unit, np.zeros((1, p), np.int32), unit), None, None)
+
+    plain = primitive.run(Pass(lambda plan, sample, given: given, plain_terms, products), plan, rows, origin, p)
+    pair = primitive.run(Pass(given_equilibration, double_word_terms, products), plan, rows, (found, None), p)
+    for words, noise in [([plain], 2 * plain_noise(plan, n)), ([pair.hi, pair.lo], double_word_noise(X.dtype, n))]:
+        words = np.asarray(words)
+        for i, ((a, b), count) in enumerate(zip(values[:, :, 0], counts.tolist(), strict=True)):
+            exact = count * Fraction(a) ** 2 + (n - count) * Fraction(b) ** 2
+            error = abs(sum(map(Fraction, words[:, i, 1, 1])) / exact - 1)
+            assert error <= noise.item()
 
 
 def test_a_condition_number_of_1e13_is_not_ok(rng):

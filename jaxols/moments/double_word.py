@@ -40,7 +40,7 @@ class Equilibration(NamedTuple):
 
 
 def double_word_noise(dtype: np.dtype, rows: Any) -> Any:
-    """Calibrated as `plain_noise` is. The Ozaki products of plain XLA set it; compensated sums stay below it."""
+    """Calibrated as `plain_noise` is. The errors there stay under a quarter of it."""
     unit = float(jnp.finfo(dtype).eps) * 4.0 ** -grid_bits(dtype)
     return jnp.clip(6 * jnp.asarray(rows, dtype), 32, 6 * BLOCK_ROWS) * unit
 

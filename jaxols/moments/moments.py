@@ -103,7 +103,11 @@ def counting_terms(plan: Plan, row: Rows, used: Array) -> dict[str, Total]:
 
 
 def plain_noise(plan: Plan, rows: Any) -> Any:
-    """Calibrated on columns of few distinct values, whose rounding errors all lean one way."""
+    """An estimate, which the acceptance tests leave room for.
+
+    test_accuracy.py calibrates it on columns of two values, whose rounding errors all lean one way. They reach 1.5
+    times this in short sums.
+    """
     return jnp.clip(jnp.asarray(rows, plan.working), 32, plan.block_rows) * (float(jnp.finfo(plan.working).eps) / 8)
 
 

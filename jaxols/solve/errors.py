@@ -1,6 +1,6 @@
 """How far the rounding of the moments can move each result.
 
-Each sum has an error of at most `noise` times the norms of its two columns. To first order, and with the errors of
+Each sum has an error of up to about `noise` times the norms of its two columns. To first order, and with the errors of
 different sums taken as unrelated, a result then has the relative error noise times its amplification. The bounds are
 those for the normal equations under column scaling (Higham, Accuracy and Stability of Numerical Algorithms, 2002,
 chapter 20), with the diagonal of the inverse in place of its norm.

@@ -50,7 +50,8 @@ def _again(
         return changed
     for name, new in changed.items():
         if new is not solved[name]:  # one of the two is shared, and now the fits differ
-            changed[name] = np.where(wanted.reshape(wanted.shape + (1,) * (new.ndim - wanted.ndim)), new, solved[name])
+            mask = wanted.reshape(wanted.shape + (1,) * (new.ndim - wanted.ndim))
+            changed[name] = np.ascontiguousarray(np.where(mask, new, solved[name]))  # a later stage may write to it
     return changed
 
 
