@@ -49,7 +49,8 @@ def test_every_function_lowers_with_float32_products_at_full_precision(platform,
 
 @has_kernels
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the real kernel runs instead")
-def test_the_kernel_in_interpret_mode(rng, monkeypatch):
+@pytest.mark.parametrize("thread", ["a fit", "a fit of several blocks", "a block"])
+def test_the_kernel_in_interpret_mode(rng, monkeypatch, thread):
     from jax.experimental import pallas
     from jax.experimental.pallas import mosaic_gpu
 
@@ -60,13 +61,18 @@ def test_the_kernel_in_interpret_mode(rng, monkeypatch):
         out[pallas.ds(first_fit * len(values), columns.size)] = columns.ravel()
 
     monkeypatch.setattr(gpu, "_store", store)
-    X, y = np.float32(rng.normal(size=(130, 11, 1))), np.float32(rng.normal(size=(130, 11)))
+    n, weights = 11, None
+    if thread != "a fit":
+        n, weights = 37, np.float32(rng.uniform(1, 2, (130, 37)))
+        monkeypatch.setattr(Plan, "block_rows", 32)
+        monkeypatch.setattr(gpu, "_FITS_THAT_FILL_A_GPU", 1000 if thread == "a block" else 100)
+    X, y = np.float32(rng.normal(size=(130, n, 1))), np.float32(rng.normal(size=(130, n)))
     y[129, 4] = np.nan
     plan = Plan.of(True, X.dtype, X.dtype)
     with mosaic_gpu.force_gpu_interpret_mode():
-        solution = Solution(**jax.jit(lambda rows: gpu.run(stages.PLAIN, plan, rows))(Rows(X, y)))
+        solution = Solution(**jax.jit(lambda rows: gpu.run(stages.PLAIN, plan, rows))(Rows(X, y, weights)))
     for i in (0, 127, 129):
-        reference = statsmodels_fit(np.float64(X[i]), np.float64(y[i]))
+        reference = statsmodels_fit(np.float64(X[i]), np.float64(y[i]), None if weights is None else weights[i])
         np.testing.assert_allclose([solution.coef[i], solution.stderr[i]], [reference.params, reference.bse], atol=1e-5)
 
 

@@ -39,7 +39,7 @@ def test_ok_is_a_promise_on_hard_problems(rng, dtype, promise, share):
 
 def test_a_variance_too_small_for_float32_is_not_ok(rng):
     X, y = np.float32(rng.normal(size=(30, 2)) * [1e-12, 1e12]), np.float32(rng.normal(size=30) * 1e-9)
-    assert jaxols.fit(X, y, ridge=1e25).status != Status.OK  # the first error is about 5e-46
+    assert jaxols.fit(X, y, ridge=1e25).status == Status.ILL_CONDITIONED  # the first error is about 5e-46
 
 
 def test_zero_in_a_path_is_least_squares_and_leave_one_out_is_exact(rng):

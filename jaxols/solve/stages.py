@@ -98,6 +98,8 @@ def solve_double_word(
 
     trusted = ((growth.coef <= coef_limit / 2) & (growth.inverse <= stderr_limit / 2)) | (solution.rank == 0)
     trusted &= moments.nobs < jnp.iinfo(moments.nobs.dtype).max  # where a count stops
+    if penalty is not None:
+        trusted &= (penalty < np.inf).all()  # in these units it may overflow
     # Only the rows can give residuals that large terms hide.
     can_refine = jnp.asarray(has_rows & _can_refine(plan, ridge is not None))
     little_cancels = growth.cancellation < (5 if ridge is None else 100)
