@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -13,8 +14,6 @@ from jaxols.arrays import inputs
 from jaxols.frames import formula
 from jaxols.frames.formula import Factor
 from jaxols.frames.table import Table
-
-_HANDLE_MISSING = {"isnan", "isfinite", "nan_to_num", "fmax", "fmin", "lag"}
 
 
 class Category(NamedTuple):
@@ -46,8 +45,14 @@ def evaluate(
     """groups gives each group's number and rows. A group that has no state yet learns one."""
     if factor.code is None:
         return _text(table, factor.name) if table.is_text(factor.name) else table.numbers(factor.name)
-    columns = {alias: _operand(table, factor, alias) for alias in factor.columns}
-    code, names = compile(factor.code, "<formula>", "eval"), formula.functions() | {"C": _category} | dict(context)
+    from jaxols.frames import expression  # which imports pandas
+
+    gaps = {name: table.missing(name) for name in dict.fromkeys(factor.columns.values())}
+    columns = {
+        alias: expression.Masked(_operand(table, factor, alias), gaps[name]) for alias, name in factor.columns.items()
+    }
+    steps = expression.plan(ast.parse(factor.code, mode="eval").body, columns, context)
+    names = formula.functions() | {"C": _category} | dict(context)
     learners = {
         name: f for name, f in names.items() if name in factor.calls and hasattr(f, "__is_stateful_transform__")
     }
@@ -56,20 +61,24 @@ def evaluate(
         calls = itertools.count()
         learning = {name: _learning(f, lambda: state.setdefault(next(calls), {})) for name, f in learners.items()}
         with np.errstate(all="ignore"):
-            return eval(code, names | learning | dict(own))  # the formula is the caller's own code; data never are
+            found = expression.compute(steps, own, names | learning | {alias: a.value for alias, a in own.items()})
+        return _without(found.value, found.absent) if isinstance(found.value, Category) else found.filled()
 
     try:
         value = run(columns, {}) if factor.is_row_by_row else _by_group(run, columns, groups, states, len(table))
         value = _as_value(value, len(table))
     except Exception as error:
         raise ValueError(f"{factor.name} cannot be computed: {error}") from error
-    if factor.calls & _HANDLE_MISSING or not columns:
+    if factor.calls & expression.HANDLE_MISSING or not columns or isinstance(value, dict):
         return value
-    # A comparison would turn a missing value into False.
-    absent = np.any([table.missing(name) for name in factor.columns.values()], 0)
+    # A row needs each column that the transform names, even in a branch that it does not take.
+    return _without(value, np.any(list(gaps.values()), 0))
+
+
+def _without(value: np.ndarray | Category, absent: np.ndarray) -> np.ndarray | Category:
     if isinstance(value, Category):
         return value._replace(ids=np.where(absent, -1, value.ids))
-    return value if isinstance(value, dict) else np.where(absent, np.nan, value)
+    return np.where(absent, np.nan, value)
 
 
 def _text(table: Table, name: str) -> Category:
@@ -96,8 +105,11 @@ def _operand(table: Table, factor: Factor, alias: str) -> Any:
     name = factor.columns[alias]
     if alias == factor.category_of:
         return Category(*table.categories(name))
-    is_typed = alias in factor.typed or table.is_text(name)
-    return table.in_own_type(name) if is_typed else table.numbers(name).astype(float, copy=False)
+    if alias in factor.typed or table.is_text(name):
+        return table.in_own_type(name)
+    numbers = table.numbers(name).astype(float, copy=False)
+    is_rounded = alias in factor.exact and table.frame[name].dtype.is_integer() and (abs(numbers) >= 2**53).any()
+    return table.in_own_type(name) if is_rounded else numbers
 
 
 def _category(data: Any, contrasts: Any = None, *, levels: Any = None, **options: Any) -> Category:
@@ -138,7 +150,7 @@ def _by_group(
     failure, options = None, None
     for group, rows in groups:
         try:
-            value = _unwrapped(run({alias: a[rows] for alias, a in columns.items()}, states.setdefault(group, {})))
+            value = _unwrapped(run({alias: a.rows(rows) for alias, a in columns.items()}, states.setdefault(group, {})))
         except (ValueError, IndexError, np.linalg.LinAlgError) as error:
             failure = error
             continue

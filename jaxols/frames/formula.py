@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxols.frames.storage import composed
 from jaxols.frames.table import require
 
 _NAME = r"\s*[A-Za-z_][A-Za-z_0-9]*\s*"
@@ -32,6 +33,7 @@ class Factor(NamedTuple):
     looks_ahead: bool = False
     category_of: str | None = None  # the alias, if the whole factor is C(column, ...)
     typed: frozenset[str] = frozenset()  # aliases that stand for a column in its own type, and not as floats
+    exact: frozenset[str] = frozenset()  # aliases that keep integers which floats would round
 
     @classmethod
     def of_column(cls, name: str) -> Factor:
@@ -53,8 +55,9 @@ class Formula(NamedTuple):
         """Parse, and check against the columns if they are known. A dot stands for all but the spare ones."""
         if not isinstance(text, str):
             raise TypeError(f"formula must be text such as 'y ~ x', not {type(text).__name__}. The data come second.")
-        known, context = None if columns is None else list(columns), dict(context or {})
-        if _PLAIN.fullmatch(text):  # the commonest kind, spared the slow import of formulaic
+        known, context = None if columns is None else list(map(str, columns)), dict(context or {})
+        # The commonest kind is spared the slow import of formulaic.
+        if _PLAIN.fullmatch(text) and "Intercept" not in text:
             left, right = (list(dict.fromkeys(map(str.strip, side.split("+")))) for side in text.split("~"))
             factors = {name: Factor.of_column(name) for name in left + right}
             formula = cls(text, tuple(left), tuple((name,) for name in right), True, factors, context)
@@ -90,33 +93,37 @@ def functions() -> dict[str, Any]:
 
 
 def _parsed(text: str, columns: list[str] | None, context: dict[str, Any], spare: set[str]) -> Formula:
-    import formulaic
+    from jaxols.frames import terms
 
-    available = {"__formulaic_variables_available__": [name for name in columns or () if name not in spare]}
-    try:
-        parsed: Any = formulaic.Formula.from_spec(text, context=available)
-    except (formulaic.errors.FormulaicError, SyntaxError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(
-            f"The formula {text!r} cannot be read: {cause} Put names with spaces or symbols in `backticks`."
-        ) from None
-    _refuse_lost_arithmetic(text)
-    sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
-    if not all(isinstance(side, formulaic.SimpleFormula) for side in sides) or not sides[0]:
-        raise ValueError(
-            f"The formula {text!r} must have the form 'y ~ x + z', with one ~ and no |. For groups, use by."
-        )
-    left, right = ([tuple(term.factors) for term in side if term != "1"] for side in sides)  # type: ignore[union-attr]
+    left, right = terms.parse(text, columns, spare, lambda f: _factor(f, columns, context).columns.values())
     factors = {f.expr: _factor(f, columns, context) for term in left + right for f in term}
-    if any(len(term) > 1 for term in left) or not (left and sides[1]):
+    is_unknown = columns is None and "." in text
+    if not left or any(len(term) != 1 for term in left) or not (right or is_unknown):
         raise ValueError(f"The formula {text!r} needs responses joined by + on its left, and a term on its right.")
-    terms = tuple(tuple(f.expr for f in term) for term in right)
-    return Formula(text, tuple(term[0].expr for term in left), terms, len(right) < len(sides[1]), factors, context)  # type: ignore[arg-type]
+    products, intercept = [[f.expr for f in term] for term in right if term], () in right
+    for key in _ambiguous(factors, products, intercept):
+        factors[key] = Factor(key, "_column0", {"_column0": factors[key].name})
+    responses = tuple(factors[term[0].expr].name for term in left)
+    named = tuple(tuple(factors[key].name for key in product) for product in products)
+    return Formula(text, responses, named, intercept, {factor.name: factor for factor in factors.values()}, context)
+
+
+def _ambiguous(factors: dict[str, Factor], products: list[list[str]], intercept: bool) -> list[str]:
+    """The columns that keep their backticks, since their bare name would be that of another term."""
+    regressors = {factors[key].name for product in products for key in product}
+    taken = {factor.name for factor in factors.values() if factor.code is not None}
+    taken |= {":".join(factors[key].name for key in product) for product in products if len(product) > 1}
+    taken |= regressors & ({"Intercept", "1"} if intercept else {"1"})
+
+    def is_a_level(name: str) -> bool:
+        return any(name[:i] in regressors for i, character in enumerate(name) if character == "[")
+
+    return [key for key, f in factors.items() if f.code is None and (f.name in taken or is_a_level(f.name))]
 
 
 def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> Factor:
     if factor.eval_method.value == "lookup":
-        return Factor.of_column(factor.expr)
+        return Factor.of_column(factor.expr[1:-1])  # without its backticks
     if factor.eval_method.value == "literal":
         raise ValueError(f"The formula has the bare constant {factor.expr}. Write arithmetic as I(2 * x).")
     aliases: dict[str, str] = {}
@@ -138,6 +145,10 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
         {unicodedata.normalize("NFKC", c): c for c in columns or ()},
     )
     for node in nodes:
+        if isinstance(node, ast.Constant):
+            node.value = composed(node.value)
+        if isinstance(node, ast.Call):
+            _refuse_an_output(node, context)
         if isinstance(node, ast.Name) and node.id not in aliases:
             if any(call.func is node for call in calls) and node.id not in provided:
                 raise ValueError(
@@ -146,25 +157,32 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
             if node.id not in provided or (node.id in spelt and id(node) not in heads):
                 aliases[node.id] = node.id if node.id in (columns or ()) else spelt.get(node.id, node.id)
 
-    across_rows = [call for call in calls if not _is_row_by_row(call.func, context)]
+    across_rows = [call for call in calls if not is_row_by_row(call.func, context)]
     has_index = any(isinstance(node, ast.Subscript | ast.MatMult) for node in nodes)
-    is_category = isinstance(root, ast.Call) and _last_name(root.func) == "C" and root.args
+    is_category = isinstance(root, ast.Call) and last_name(root.func) == "C" and root.args
     first = root.args[0] if is_category else None  # type: ignore[attr-defined]
     category_of = first.id if isinstance(first, ast.Name) and first.id in aliases else None
-    operands = (operand for node in nodes for operand in _typed_operands(node, context))
-    typed = [node for node in operands if isinstance(node, ast.Name) and node.id in aliases]
-    for node in typed:
-        aliases[f"_typed_{node.id}"] = aliases[node.id]
-        node.id = f"_typed_{node.id}"
+
+    def marked(prefix: str, operands: Iterable[ast.expr]) -> frozenset[str]:
+        """Gives the columns among the operands a second alias."""
+        names = [node for node in operands if isinstance(node, ast.Name) and node.id in aliases]
+        for node in names:
+            aliases[prefix + node.id] = aliases[node.id]
+            node.id = prefix + node.id
+        return frozenset(node.id for node in names)
+
+    typed = marked("_typed_", (operand for node in nodes for operand in _typed_operands(node, context)))
+    exact = marked("_exact_", (operand for node in nodes for operand in _exact_operands(node)))
     return Factor(
         factor.expr,
         ast.unparse(root),
         aliases,
-        frozenset(_last_name(call.func) for call in calls),
+        frozenset(last_name(call.func) for call in calls),
         is_row_by_row=not across_rows and not has_index,
         looks_ahead=has_index or not all(map(_looks_back, across_rows)),
         category_of=category_of,
-        typed=frozenset(node.id for node in typed),
+        typed=typed,
+        exact=exact,
     )
 
 
@@ -179,32 +197,37 @@ def _typed_operands(node: ast.AST, context: dict[str, Any]) -> list[ast.expr]:
             return [node.left, node.right]
         case ast.UnaryOp(op=ast.Invert()):
             return [node.operand]
-        case ast.Call() if _last_name(node.func) in ("isin", *context):
+        case ast.Call() if last_name(node.func) in ("isin", *context):
             return node.args
     return []
 
 
-def _refuse_lost_arithmetic(text: str) -> None:
-    """In a formula, y - z and x**2 are operations on terms, which would quietly leave just y and x."""
-    from formulaic.parser.algos import tokenize
-
-    tokens = list(tokenize(text))
-    signs = [token.token if token.kind and token.kind.value == "operator" else "" for token in tokens]
-    for i, sign in enumerate(signs):
-        is_on_the_left = any("~" in later for later in signs[i + 1 :])
-        if (sign == "-" and is_on_the_left) or (sign in ("**", "^") and tokens[i - 1].token != ")"):
-            example = "I(y - z)" if sign == "-" else "I(x**2)"
-            raise ValueError(
-                f"In the formula {text!r}, {sign} acts on terms, not on numbers. Write arithmetic as {example}."
-            )
+def _exact_operands(node: ast.AST) -> list[ast.expr]:
+    """Those of t - t.min() or id % 10, whose result may be far smaller than they are."""
+    match node:
+        case ast.BinOp(op=ast.Sub() | ast.Mod() | ast.FloorDiv()):
+            sides = [node.left, node.right]
+            return [side.value if isinstance(side, ast.Subscript) else side for side in sides]
+        case ast.Call(func=ast.Attribute(value=owner, attr="min" | "max")):
+            return node.args[:1] if last_name(owner) == "np" else [owner]
+    return []
 
 
-def _last_name(function: ast.expr) -> str:
+def _refuse_an_output(call: ast.Call, context: dict[str, Any]) -> None:
+    """NumPy takes the third argument of np.maximum(a, b, c) for the place to write to."""
+    name, is_numpy = last_name(call.func), last_name(getattr(call.func, "value", call.func)) == "np"
+    function = getattr(np, name, None) if is_numpy else (functions() | context).get(getattr(call.func, "id", ""))
+    if isinstance(function, np.ufunc) and len(call.args) > function.nin:
+        remedy = "It takes one." if function.nin == 1 else f"It takes two: nest it, as in {name}({name}(a, b), c)."
+        raise ValueError(f"The formula calls {name} with {len(call.args)} arguments. {remedy}")
+
+
+def last_name(function: ast.expr) -> str:
     return getattr(function, "id", None) or getattr(function, "attr", "")
 
 
-def _is_row_by_row(function: ast.expr, context: dict[str, Any]) -> bool:
-    name, owner = _last_name(function), _last_name(function.value) if isinstance(function, ast.Attribute) else None
+def is_row_by_row(function: ast.expr, context: Mapping[str, Any]) -> bool:
+    name, owner = last_name(function), last_name(function.value) if isinstance(function, ast.Attribute) else None
     if owner == "contr":
         return True
     found = getattr(np, name, None) if owner == "np" else context.get(name)
@@ -214,4 +237,4 @@ def _is_row_by_row(function: ast.expr, context: dict[str, Any]) -> bool:
 def _looks_back(call: ast.Call) -> bool:
     """lag(x) and lag(x, 2) do; a negative lag is no plain constant."""
     steps = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
-    return _last_name(call.func) == "lag" and all(isinstance(step, ast.Constant) for step in steps)
+    return last_name(call.func) == "lag" and all(isinstance(step, ast.Constant) for step in steps)

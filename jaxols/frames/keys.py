@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import unicodedata
 from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 from jaxtyping import Int
+
+from jaxols.frames import storage
+from jaxols.frames.storage import composed
 
 
 class Groups(NamedTuple):
@@ -17,6 +21,8 @@ class Groups(NamedTuple):
 
 
 def of_series(series: nw.Series) -> Groups:
+    if series.dtype.is_nested():
+        raise TypeError(f"The column {series.name!r} holds lists or records. Make a column of each part.")
     if series.dtype.is_float():  # NaN is missing too, and zero has one sign
         series = series.fill_nan(None) + 0.0
     heads = _run_heads(series)
@@ -27,10 +33,48 @@ def of_series(series: nw.Series) -> Groups:
     by_label = labels.sort("label", nulls_last=True)["code"].to_numpy()
     rank = np.empty(len(rows), np.int32)
     rank[by_label] = np.arange(len(rows))
+    rows = rows[by_label] if heads is None else heads[rows[by_label]]
+    if series.dtype in (nw.String, nw.Categorical, nw.Enum):
+        is_plain = series.dtype == nw.String or not series.implementation.is_pyarrow()
+        if not _is_composed(labels["label"] if is_plain else series[rows]):
+            merged = _merged(series[rows])
+            rank, rows = merged.ids[rank], rows[merged.rows]
     ids = rank.take(codes)
-    if heads is None:
-        return Groups(ids, rows[by_label])
-    return Groups(np.repeat(ids, np.diff(heads, append=len(series))), heads[rows[by_label]])
+    return Groups(ids if heads is None else np.repeat(ids, np.diff(heads, append=len(series))), rows)
+
+
+def _is_composed(labels: nw.Series) -> bool:
+    """Every piece of a composed text is composed, so one look at all labels together will do."""
+    import pyarrow as pa
+
+    if labels.implementation.is_pandas():
+        values = labels.to_native().array
+        values = values.categories.array if hasattr(values, "categories") else values
+        if not isinstance(values, nw.get_native_namespace(labels).arrays.ArrowExtensionArray):
+            text = "".join([label for label in np.asarray(values).tolist() if isinstance(label, str)])
+            return unicodedata.is_normalized("NFC", text)
+        labels = nw.from_native(pa.table({"label": values})["label"], series_only=True)
+    array = storage.to_arrow(labels)
+    value_type = getattr(array.type, "value_type", array.type)
+    if value_type not in (pa.string(), pa.large_string()):
+        return True
+    texts = (chunk.buffers()[2] or b"" for chunk in array.cast(value_type).chunks)
+    return all(unicodedata.is_normalized("NFC", str(text, "utf-8", "replace")) for text in texts)
+
+
+def _merged(labels: nw.Series) -> Groups:
+    """Of distinct labels in their order: those that differ only in their Unicode form are one."""
+    spelt = [None if absent else label for label, absent in zip(labels.to_list(), labels.is_null(), strict=True)]
+    keys = list(map(composed, spelt))
+    distinct = [key for key in dict.fromkeys(keys) if key is not None]
+    if storage.declared_order(labels) is None:
+        distinct.sort()
+    position = {key: i for i, key in enumerate(distinct + [None] * (None in keys))}
+    ids, rows = np.array([position[key] for key in keys], np.int32), np.empty(len(position), np.intp)
+    rows[ids] = np.arange(len(ids))
+    as_composed = np.flatnonzero([key == label for key, label in zip(keys, spelt, strict=True)])
+    rows[ids[as_composed]] = as_composed  # of several spellings, this one stands for the group
+    return Groups(ids, rows)
 
 
 def _run_heads(series: nw.Series) -> np.ndarray | None:

@@ -8,6 +8,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
+from jaxols.frames.storage import name_of
 from jaxols.frames.table import Frame
 
 
@@ -20,7 +21,7 @@ def with_columns(frame: Frame | None, columns: Mapping[str, Any], backend: Any) 
 
     A column of text comes as (labels, positions).
     """
-    taken, new = set() if frame is None else set(frame.columns), {}
+    taken, new = set() if frame is None else set(map(name_of, frame.columns)), {}
     for name, values in columns.items():
         taken.add(name := unused(name, taken))
         if isinstance(values, tuple):
@@ -32,5 +33,8 @@ def with_columns(frame: Frame | None, columns: Mapping[str, Any], backend: Any) 
     if frame is not None and frame.implementation.is_pandas():  # by position, whatever the index holds
         pd, old = nw.get_native_namespace(frame), frame.to_native()
         more = pd.DataFrame({name: series.to_native().array for name, series in new.items()}, old.index, copy=False)
+        if (depth := old.columns.nlevels) > 1:
+            labels = [(name, *[""] * (depth - 1)) for name in new]
+            more.columns = pd.MultiIndex.from_tuples(labels, names=old.columns.names)
         return nw.from_native(pd.concat([old, more], axis=1))
     return nw.from_dict(new, backend=backend) if frame is None else frame.with_columns(*new.values())

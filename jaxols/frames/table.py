@@ -14,11 +14,10 @@ from jaxtyping import Bool, Int
 
 from jaxols.arrays import inputs
 from jaxols.estimators import durations
-from jaxols.frames import keys
+from jaxols.frames import keys, storage
 from jaxols.frames.keys import Groups
 
 Frame = nw.DataFrame
-_NUMBERS = ("decimal", "floating", "integer", "mixed-integer-float", "empty")
 
 
 def require(names: Iterable[str], available: Iterable[Any], what: str = "column") -> None:
@@ -45,7 +44,9 @@ def wrapped(data: Any) -> Any:
 def column_names(frame: Any) -> list[str]:
     """With the named levels of a pandas index."""
     index = nw.maybe_get_index(frame)
-    return list(dict.fromkeys([*frame.collect_schema().names(), *filter(None, [] if index is None else index.names)]))
+    levels = [] if index is None else [name for name in index.names if name not in (None, "")]
+    labels = frame.columns if frame.implementation.is_pandas() else frame.collect_schema().names()
+    return list(dict.fromkeys(map(storage.name_of, [*labels, *levels])))
 
 
 class Table:
@@ -55,7 +56,9 @@ class Table:
         names = list(dict.fromkeys(names))
         require(names, column_names(frame))
         if frame.implementation.is_pandas():
-            frame = nw.from_native(_typed(frame.to_native(), names))
+            frame = nw.from_native(storage.of_pandas(frame.to_native(), names))
+        elif frame.implementation.is_pyarrow():
+            frame = nw.from_native(storage.of_arrow(_by_position(frame, names).to_native()))
         else:
             frame = _by_position(frame, names)
         self.frame: Frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
@@ -65,7 +68,7 @@ class Table:
 
     def is_text(self, name: str) -> bool:
         series = self.frame[name]
-        is_other = series.dtype.is_numeric() or series.dtype.is_temporal() or series.dtype == nw.Boolean
+        is_other = _is_number(series) or series.dtype.is_temporal()
         return not is_other and (
             series.dtype in (nw.String, nw.Categorical, nw.Enum) or series.null_count() < len(series)
         )
@@ -75,12 +78,17 @@ class Table:
         series = self.frame[name]
         if series.null_count() == len(series) or self.is_declared_category(name):
             return None
+        if series.dtype in (nw.Duration, nw.Time):
+            return "durations" if series.dtype == nw.Duration else "times of day"
         if series.dtype.is_temporal():
             return "dates with a time zone" if getattr(series.dtype, "time_zone", None) else "dates"
         return "text" if self.is_text(name) else "numbers"
 
     def in_own_type(self, name: str) -> Any:
-        """For a transform: dates as a pandas Series, text as a Categorical, and the rest as NumPy has it."""
+        """For a transform: dates as a pandas Series, text as a Categorical, and the rest as NumPy has it.
+
+        A missing integer is 0 and a missing boolean False.
+        """
         import pandas as pd
 
         series = self.frame[name]
@@ -89,16 +97,17 @@ class Table:
         if series.dtype.is_temporal():
             dates, zone = pd.Series(self.times(name)), getattr(series.dtype, "time_zone", None)
             return dates.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else dates
-        return self.numbers(name) == 1 if series.dtype == nw.Boolean else self.times(name)
+        if series.dtype.is_integer():
+            return (series.fill_null(0) if series.null_count() else series).to_numpy()
+        return self.numbers(name) == 1 if series.dtype == nw.Boolean else self.numbers(name)
 
     def is_declared_category(self, name: str) -> bool:
         return self.frame[name].dtype in (nw.Categorical, nw.Enum)
 
     def declared_order(self, name: str) -> list | None:
-        """Of the levels of a pandas category."""
-        series = self.frame[name]
-        has_order = series.implementation.is_pandas() and self.is_declared_category(name)
-        return series.to_native().cat.categories.tolist() if has_order else None
+        """Of the levels of a pandas category, a polars Enum or an ordered Arrow dictionary."""
+        levels = storage.declared_order(self.frame[name])
+        return None if levels is None else list(dict.fromkeys(map(storage.composed, levels)))
 
     def select(self, names: Sequence[str]) -> Frame:
         """A pandas frame keeps its index, even with no columns."""
@@ -112,9 +121,7 @@ class Table:
         def own(name: str) -> list:
             series = self.frame[name]
             values = (
-                self.times(name).astype("M8[us]").tolist()
-                if series.dtype in (nw.Date, nw.Datetime)
-                else series.to_list()
+                _exactly(self.times(name)) if series.dtype.is_temporal() else map(storage.composed, series.to_list())
             )
             return [None if absent else value for value, absent in zip(values, self.missing(name), strict=True)]
 
@@ -129,13 +136,15 @@ class Table:
             )
         if series.dtype.is_temporal():
             return inputs.as_array(name, self.times(name))
-        if not (series.dtype.is_numeric() or series.dtype == nw.Boolean):
+        if not _is_number(series):
             return np.full(len(self), np.nan)
+        if storage.is_arrow(series) and not series.dtype.is_float():
+            return storage.floats(storage.to_arrow(series))
         values = (series if series.dtype.is_float() else series.cast(nw.Float64)).to_numpy()
         return values if values.dtype.kind == "f" else values.astype(float)
 
     def times(self, name: str) -> np.ndarray:
-        """Numbers or NumPy dates. Text must be ISO dates."""
+        """Numbers, or NumPy's dates or durations. A time of day counts from midnight. Text must be ISO dates."""
         series = self.frame[name]
         if self.is_text(name):
             ids, labels = self.categories(name)
@@ -143,6 +152,8 @@ class Table:
                 with contextlib.suppress(ValueError):
                     return np.array([*labels, "NaT"], "datetime64")[ids]
             raise ValueError(f"The column {name!r} holds labels such as {labels[0]!r}. Convert it to dates or numbers.")
+        if series.dtype == nw.Time or (series.dtype in (nw.Datetime, nw.Duration) and storage.is_arrow(series)):
+            return storage.times(storage.to_arrow(series))
         if series.dtype.is_temporal():
             return durations.as_times(
                 (series.cast(nw.Datetime("ms")) if series.dtype == nw.Date else series).to_numpy()
@@ -156,7 +167,13 @@ class Table:
     def categories(self, name: str) -> tuple[Int[np.ndarray, " n"], list]:
         """Each row's position among the distinct values, or -1 if it has none; and those values."""
         ids, rows = self.groups([name])
-        labels = self.frame[name][rows].to_list()
+        series = self.frame[name]
+        labels = list(map(storage.composed, series[rows].to_list()))
+        if series.dtype == nw.Time or getattr(series.dtype, "time_unit", None) == "ns":
+            # Python's own types have no nanoseconds.
+            exact = self.in_own_type(name).iloc[rows]
+            for i in np.flatnonzero(exact.notna() & (exact.array.asi8 % 1000 != 0)):
+                labels[i] = exact.iloc[i]
         if len(rows) and self.missing(name)[rows[-1]]:
             return np.where(ids == len(rows) - 1, -1, ids), labels[:-1]
         return ids, labels
@@ -172,32 +189,16 @@ def _by_position(frame: Any, names: Sequence[str]) -> Any:
     return frame.select(nw.nth(list(map(frame.collect_schema().names().index, names)) or [0]))
 
 
-def _typed(frame: Any, names: list[str]) -> Any:
-    """Columns of a pandas frame, with a type of their own in place of Python objects."""
-    import pandas as pd
+def _is_number(series: nw.Series) -> bool:
+    return series.dtype.is_numeric() or series.dtype == nw.Boolean or storage.is_wide_decimal(series)
 
-    def typed(column: Any) -> Any:
-        if column.dtype.kind == "c":
-            raise TypeError(f"The column {column.name!r} holds complex numbers, which cannot be fitted.")
-        if isinstance(column.dtype, pd.SparseDtype):
-            return typed(column.sparse.to_dense())
-        if isinstance(column.dtype, pd.PeriodDtype):
-            return column.dt.to_timestamp()
-        kind = pd.api.types.infer_dtype(column, skipna=True) if column.dtype == object else None
-        if kind in _NUMBERS:
-            return column.astype("Int64") if kind == "integer" else column.where(column.notna(), np.nan).astype(float)
-        if kind in ("date", "datetime"):
-            return pd.to_datetime(column, utc=getattr(column.dropna().iloc[0], "tzinfo", None) is not None)
-        if (
-            kind in ("mixed", "mixed-integer")
-            and (words := column[column.map(lambda cell: isinstance(cell, str))]).size
-        ):
-            raise ValueError(
-                f"The column {column.name!r} mixes other values with text: row {words.index[0]} has {words.iloc[0]!r}."
-            )
-        return column.astype("boolean") if kind == "boolean" else column
 
-    def column(name: str) -> Any:
-        return frame[name] if name in frame.columns else pd.Series(frame.index.get_level_values(name), frame.index)
+def _exactly(times: np.ndarray) -> list:
+    """As Python's dates or durations, or as pandas' where those would lose nanoseconds."""
+    rounded = times.astype(f"{times.dtype.kind}8[us]")
+    values = rounded.tolist()
+    for i in np.flatnonzero((rounded != times) & ~np.isnat(times)):
+        import pandas as pd
 
-    return pd.DataFrame({name: typed(column(name)) for name in names}, frame.index, copy=False)
+        values[i] = pd.Timestamp(times[i]) if times.dtype.kind == "M" else pd.Timedelta(times[i])
+    return values
