@@ -144,7 +144,7 @@ def _constant(operation: Operation, operands: list[Masked]) -> Masked:
     """Labels and times of day from the context take the form that the columns' have."""
     value = operation([])
     if isinstance(value, datetime.time):
-        return Masked(pd.Timedelta(value.isoformat()))
+        return Masked(datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min)
     if type(value) in (list, tuple, set):
         return Masked(type(value)(map(composed, value)))
     return _masked(value) if getattr(value, "ndim", 0) == 1 else Masked(composed(value))

@@ -31,7 +31,9 @@ def of_pandas(frame: Any, names: list[str]) -> Any:
 
     def column(name: str) -> Any:
         if name not in columns:
-            return pd.Series(frame.index.get_level_values(frame.index.names[levels.index(name)]), frame.index)
+            index = frame.index  # pandas 2 takes a whole number for a position, unless there are several levels
+            level = index.get_level_values(index.names[levels.index(name)]) if len(levels) > 1 else index
+            return pd.Series(level.get_level_values(0), index)
         if columns.count(name) > 1:
             labels = [label for label in frame.columns if name_of(label) == name]
             raise ValueError(f"The columns {labels[0]!r} and {labels[1]!r} both go by the name {name!r}. Rename one.")
