@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import os
 import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import jax
 import typer
 
 from jaxols import HAC, Cluster, plot
 from jaxols.cli.terminal import progress
-from jaxols.files import writing
+from jaxols.files import cache, writing
 from jaxols.summary import Summary, printable
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ def fit(
     file: Annotated[
         Path,
         typer.Argument(
-            help="CSV or TSV (also .gz), xlsx, Parquet, a folder of Parquet files, or - for standard input."
+            help="CSV or TSV (also .gz), xlsx, Stata, Parquet, a folder of Parquet files, or - for standard input."
         ),
     ],
     formula: Annotated[str, typer.Argument(help="Such as 'y ~ x + C(month)'. Put names with spaces in `backticks`.")],
@@ -67,11 +66,23 @@ def fit(
     picture: Annotated[Path | None, _option("Draw the result as .png, .svg or .pdf.", "FILE", "--plot")] = None,
     decimal: Annotated[str | None, _option("The decimal mark, . or , where the file leaves it open.", "MARK")] = None,
     dates: Annotated[Order | None, typer.Option(help="The order within dates such as 01/02/2024.")] = None,
+    first_year: Annotated[int | None, _option("Two-digit years lie in the hundred from this one.", "YEAR")] = None,
+    na: Annotated[
+        list[str] | None, _option("A mark or code for a missing value. Repeat it for several.", "TEXT")
+    ] = None,
+    real: Annotated[list[str] | None, _option("A value such as -999 or Total is just what it says.", "TEXT")] = None,
+    comments: Annotated[
+        bool | None, typer.Option(help="Whether lines that begin with # are comments.", show_default=False)
+    ] = None,
     encoding: Annotated[str, _option("Of a text file that is not UTF-8, such as cp1252 or utf-16.", "NAME")] = "utf-8",
     sheet: Annotated[str | None, _option("The sheet of a workbook.", "NAME")] = None,
+    table: Annotated[
+        int | None, typer.Option(help="Which of several tables, from 1.", metavar="N", min=1, show_default=False)
+    ] = None,
 ) -> None:
     """Fit a formula to a table in a file, or to each of its groups or windows."""
-    from jaxols.files.fitting import Dialect, fit_file
+    from jaxols.files.fitting import fit_file
+    from jaxols.files.reading import Dialect
     from jaxols.frames.options import Options
 
     if decimal not in (None, ".", ","):
@@ -86,11 +97,10 @@ def fit(
             writing.check_target(option, path, suffixes, [source])
     if picture:
         plot.require_matplotlib()
-    _keep_compiled_code()
-    with contextlib.ExitStack() as stack:
+    dialect = Dialect(encoding, decimal, dates, first_year, sheet, table, comments, na or (), real or ())
+    with cache.kept(), contextlib.ExitStack() as stack:
         say = stack.enter_context(progress("Reading"))
         file = _on_disk(file, stack)
-        dialect = Dialect(encoding, decimal, dates, sheet)
         results = fit_file(file, formula, options, dialect, lambda rows: say(f"Fitting {rows:,} rows"))
         report = _report(results, bool(out))
         if out:
@@ -116,16 +126,6 @@ def _span(text: str | None) -> Any:
         with contextlib.suppress(TypeError, ValueError):
             return number(text)  # type: ignore[arg-type]
     return text
-
-
-def _keep_compiled_code() -> None:
-    """So that a second run does not compile again. The command owns its process, so it may set JAX's options."""
-    if jax.config.jax_compilation_cache_dir is None:
-        with contextlib.suppress(OSError, RuntimeError):
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxols"
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _on_disk(file: Path, stack: contextlib.ExitStack) -> Path:
@@ -155,15 +155,18 @@ def _report(results: Results, is_saved: bool) -> Summary:
 
 def _near_twins(results: Results) -> Iterator[str]:
     """Labels that may be one label typed in two ways. They may as well be two, so they stay apart."""
-    from jaxols.files.sources import folded
+    from jaxols.files.headers import folded
+
+    def meaning(label: str) -> str | Decimal:
+        return Decimal(label) if re.fullmatch(r"-?\d+(\.\d*)?", label) else folded(label).rstrip(".")
 
     keys = results._latest()[0]
     columns = results._design.levels | {
         name: keys[name].unique().to_list() for name in results._options.by if keys is not None
     }
     for name, labels in columns.items():
-        seen: dict[str, str] = {}
-        twins = ((seen.setdefault(folded(a).rstrip("."), a), a) for a in labels if isinstance(a, str))
+        seen: dict[str | Decimal, str] = {}
+        twins = ((seen.setdefault(meaning(a), a), a) for a in labels if isinstance(a, str))
         if pair := next((pair for pair in twins if pair[0] != pair[1]), None):
             yield printable(f"{name} has both {pair[0]!a} and {pair[1]!a}, which count as different labels.")
 

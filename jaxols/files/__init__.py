@@ -1,1 +1,1 @@
-"""Tables in files, for the command line: reading them as people save them, and writing results."""
+"""The command's files: reading tables as people save them, writing results, and keeping compiled code."""

@@ -3,159 +3,183 @@
 from __future__ import annotations
 
 import contextlib
-import enum
-from collections.abc import Mapping
-from typing import NoReturn
+from collections.abc import Container, Iterator, Mapping
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxols.files import dates, numbers
-from jaxols.files.sources import Cells
+from jaxols.files import dates, durations, labels, missing, numbers
+from jaxols.files.reading import BadCell, Dialect, ReadAgain, Source, Use
 
-_ABSENT = ["", "na", "n/a", "#n/a", "#na", "nan", "null", "<na>", "\\n", "nat"]
-_NO_NUMBER = [*_ABSENT, "none", "nil", "missing", "n.a.", "n.a", "-", "--", "---", "–", "—", ".", "..", "...", "?"]
 _SAMPLE = 1000
 _NUMERIC_SHARE = 0.05  # a column with more numbers than this is no category, unless the formula says so
 
-
-class Use(enum.Enum):
-    """In the order in which one use outranks another."""
-
-    LABEL = 0  # of groups or clusters
-    CATEGORY = 1
-    ANY = 2
-    NUMBER = 3
+Kind = Literal["whole", "text", "flag", "date", "duration", "number"]
 
 
-class ReadAgain(Exception):
-    """A column has turned out to be of another type than its first cells were."""
+class _Written(NamedTuple):
+    text: pa.Array
+    stored: pa.Array | None  # those of a workbook's cells that are numbers
+
+    @classmethod
+    def of(cls, cells: pa.Array) -> _Written:
+        return cls(*cells.flatten()) if pa.types.is_struct(cells.type) else cls(cells, None)
+
+    @property
+    def unparsed(self) -> pa.Array:
+        return self.text if self.stored is None else pc.if_else(self.stored.is_valid(), None, self.text)
 
 
 class Typist:
-    """It remembers what it has decided, so that every batch of a file is read alike."""
+    """It remembers what it has decided, so that every part of a file is read alike."""
 
-    def __init__(self, source: Cells, uses: Mapping[str, Use], decimal: str | None, order: str | None) -> None:
-        self._source, self._uses, self._order = source, uses, order
-        self._kinds: dict[str, str] = {}
-        self._marks = dict.fromkeys(uses, decimal) if decimal else {}
-        self._forms: dict[str, list[str]] = {}
-        self._was_blank: set[str] = set()
+    def __init__(self, source: Source, uses: Mapping[str, Use], on_the_clock: Container[str], dialect: Dialect) -> None:
+        """on_the_clock has the columns whose local time matters, should they be dates."""
+        self._source, self._uses, self._dialect = source, uses, dialect
+        self._columns = {
+            name: _Column(name, use, name in on_the_clock, source.has_types, dialect)
+            for name, use in uses.items()
+            if source.is_written(name)
+        }
 
-    def typed(self, batch: pa.Table) -> pa.Table:
-        cells = {name: batch[name].combine_chunks() for name in batch.column_names}
-        for name, own in cells.items():
-            if name not in self._kinds:
-                self._decide(name, own)
-        self._decide_marks({name: own for name, own in cells.items() if self._kinds.get(name) == "number"})
-        return pa.table({name: self._read(name, own) for name, own in cells.items()})
+    def typed(self, part: pa.Table, start: int) -> pa.Table:
+        """start is the number of rows before the part."""
+        arrays = {name: part[name].combine_chunks() for name in part.column_names}
+        written = {name: _Written.of(arrays[name]) for name in self._columns}
+        for name, column in self._columns.items():
+            column.examine(written[name])
+        # A column that could be read either way, such as 1.234, follows the others. Codes such as 1.10 show nothing.
+        marks = {column.mark for column in self._columns.values() if column.mark and column.use >= Use.ANY}
+        for name, array in arrays.items():
+            with self._located(name, written[name].text if name in written else array, start):
+                if name in written:
+                    self._columns[name].follow(marks, self._source.has_decimal_point, written[name])
+                    array = self._columns[name].read(written[name])
+                arrays[name] = self._cleaned(array, self._uses[name])
+        return pa.table(arrays)
 
-    def _decide(self, name: str, cells: pa.Array) -> None:
-        use, known = self._uses[name], _without(cells, _NO_NUMBER).drop_null()
-        known = known.take(list(range(0, len(known), len(known) // _SAMPLE + 1))) if len(known) else known
-        if use == Use.LABEL:
-            kind = "whole"
-        elif not len(known):
-            self._was_blank.add(name)
+    def _cleaned(self, array: pa.Array, use: Use) -> pa.Array:
+        absent = () if use == Use.LABEL else self._dialect.na
+        if labels.is_text(array.type):
+            return labels.normalised(array, absent)
+        if pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
+            array = missing.without_codes(array, absent)
+            if use >= Use.ANY:
+                missing.refuse_codes(array, self._dialect.real)
+        return array
+
+    @contextlib.contextmanager
+    def _located(self, name: str, cells: pa.Array, start: int) -> Iterator[None]:
+        try:
+            yield
+        except BadCell as bad:
+            line = self._source.line_of(start + bad.row, self._uses)
+            cell, place = cells[bad.row].cast(pa.string()).as_py(), f" in line {line}" if line else ""
+            raise ValueError(f"The column {name!r} has {cell!r}{place}, {bad.problem}") from None
+
+
+class _Column:
+    def __init__(self, name: str, use: Use, is_on_the_clock: bool, has_nulls: bool, dialect: Dialect) -> None:
+        self.name, self.use, self.mark = name, use, dialect.decimal
+        self._kind: Kind | None = "whole" if use == Use.LABEL else None
+        self._dates = dates.Reader(dialect.dates, dialect.first_year, is_on_the_clock)
+        self._no_value = {""} if use == Use.LABEL else missing.AMONG_VALUES.union(dialect.na)
+        self._no_label = {""} if use == Use.LABEL or has_nulls else missing.ANYWHERE
+        self._was_blank = False
+        self._spellings: dict[float, str] = {}  # of a category's numbers
+
+    def examine(self, cells: _Written) -> None:
+        """Settles the kind and the decimal mark, as far as these cells show them."""
+        if self._kind is None:
+            self._kind = self._kind_of(cells.text)
+            if self._was_blank and self._kind not in (None, "number"):
+                raise ReadAgain
+            self._was_blank = self._kind is None
+        if self._kind == "number" and not self.mark:
+            self.mark = numbers.decimal_mark(cells.unparsed[:_SAMPLE]) or numbers.decimal_mark(cells.unparsed)
+
+    def follow(self, marks: set[str], has_decimal_point: bool, cells: _Written) -> None:
+        """Takes the mark of the other columns, if its own cells leave it open."""
+        if self._kind != "number" or self.mark or not (is_open := numbers.is_ambiguous(cells.unparsed)).true_count:
             return
-        elif pc.is_in(pc.utf8_lower(known), pa.array(["true", "false"])).false_count == 0:
-            kind = "flag"
-        elif forms := dates.forms(known[0].as_py(), self._order) or dates.forms(known[-1].as_py(), self._order):
-            kind, self._forms[name] = "date", forms
+        if len(marks) == 1:
+            (self.mark,) = marks
+        elif has_decimal_point and not pc.match_substring(cells.unparsed, ",").true_count:
+            self.mark = "."
         else:
-            kind = "number" if use == Use.NUMBER or numbers.share(known) > _NUMERIC_SHARE else "text"
-        self._kinds[name] = kind
-        if name in self._was_blank and kind != "number":
-            raise ReadAgain
+            raise BadCell(
+                is_open, "whose mark may separate decimals or thousands. Say which with --decimal . or --decimal ,"
+            )
 
-    def _decide_marks(self, columns: Mapping[str, pa.Array]) -> None:
-        """A column that could be read either way, such as 1.234, follows the others."""
-        unsure: dict[str, str] = {}
-        for name, cells in columns.items():
-            if name not in self._marks:
-                mark, either = numbers.decimal_mark(cells[:_SAMPLE])
-                mark, either = (mark, either) if mark else numbers.decimal_mark(cells)
-                self._marks |= {name: mark} if mark else {}
-                unsure |= {name: either} if either and not mark else {}
-        marks = set(self._marks.values())
-        for name, cell in unsure.items():
-            if len(marks) != 1 and ("," in cell or self._source.delimiter == ";"):
-                self._refuse(
-                    name,
-                    cell,
-                    "whose mark may separate decimals or thousands. Say which with --decimal . or --decimal ,",
-                )
-            self._marks[name] = next(iter(marks)) if len(marks) == 1 else "."
+    def read(self, cells: _Written) -> pa.Array:
+        if self._kind == "text":
+            return self._text(cells.text)
+        if self._kind == "date":
+            return self._dates.read(self._known(cells.text))
+        try:
+            match self._kind:
+                case "whole":
+                    return numbers.whole(self._known(cells.text))
+                case "flag":
+                    return _flags(self._known(cells.text))
+                case "duration":
+                    return durations.parse(self._known(cells.text))
+            return self._numbers(cells)
+        except BadCell as bad:
+            if self.use < Use.ANY:
+                self._kind = "number" if (self._kind, self.use) == ("whole", Use.CATEGORY) else "text"
+                raise ReadAgain from None
+            bad.problem += f", or write C({self.name}) if the column is a category." if self.use == Use.ANY else "."
+            raise
 
-    def _read(self, name: str, cells: pa.Array) -> pa.Array:
-        kind = self._kinds.get(name, "number")
-        if kind in ("whole", "label"):
-            return self._labels(name, _without(cells, [""]))
-        if kind == "text":
-            return self._text(name, _without(cells, _ABSENT))
-        if kind == "number" and self._marks.get(name) != ",":
-            with contextlib.suppress(pa.ArrowInvalid):
-                return cells.cast(pa.float64())
-        cells = _without(cells, _NO_NUMBER)
-        if kind == "date":
-            return self._dates(name, cells)
-        found = numbers.parse(cells, self._marks.get(name) or ".") if kind == "number" else _flags(cells)
-        if not isinstance(found, str):
-            return found
-        if self._uses[name] == Use.CATEGORY:
-            self._kinds[name] = "text"
-            raise ReadAgain
-        advice = f", or write C({name}) if the column is a category" * (self._uses[name] == Use.ANY)
-        self._refuse(
-            name,
-            found,
-            f"which is not {'a number' if kind == 'number' else 'true or false'}. Mend or empty that cell{advice}.",
-        )
+    def _kind_of(self, cells: pa.Array) -> Kind | None:
+        known = _sample(self._known(cells).drop_null())
+        if not len(known):  # ratings such as * and ** are labels
+            marks = missing.without_marks(cells, self._no_label).drop_null().unique()
+            return "text" if len(marks) > 1 and self.use != Use.NUMBER else None
+        if pc.is_in(pc.ascii_lower(known), pa.array(["true", "false"])).false_count == 0:
+            return "flag"
+        ends = known[0].as_py(), known[-1].as_py()
+        if any(map(self._dates.recognises, ends)):
+            return "date"
+        if self.use != Use.CATEGORY and any(map(durations.recognises, ends)):
+            return "duration"
+        if self.use == Use.NUMBER or numbers.share(known) > _NUMERIC_SHARE:
+            return "whole" if self.use == Use.CATEGORY else "number"
+        return "text"
 
-    def _labels(self, name: str, cells: pa.Array) -> pa.Array:
-        """Whole numbers if that changes no label."""
-        if self._kinds[name] == "label":
-            return cells
-        if pc.match_substring_regex(cells, r"^(0|-?[1-9]\d{0,17})$").false_count == 0:
-            return cells.cast(pa.int64())
-        self._kinds[name] = "label"
-        raise ReadAgain
+    def _known(self, cells: pa.Array) -> pa.Array:
+        return missing.without_marks(cells, self._no_value)
 
-    def _text(self, name: str, cells: pa.Array) -> pa.Array:
-        if self._uses[name] == Use.ANY and (numbers.share(cells[:: len(cells) // _SAMPLE + 1]) or 0) > _NUMERIC_SHARE:
-            self._kinds[name] = "number"
+    def _text(self, cells: pa.Array) -> pa.Array:
+        cells = missing.without_marks(cells, self._no_label)
+        if self.use == Use.ANY and (numbers.share(_sample(cells)) or 0) > _NUMERIC_SHARE:
+            self._kind = "number"
             raise ReadAgain
         return cells
 
-    def _dates(self, name: str, cells: pa.Array) -> pa.Array:
-        found = {form: dates.parse(cells, form) for form in self._forms[name]}
-        readings = {form: times for form, times in found.items() if not isinstance(times, str)}
-        if not readings:
-            stray = max(found.values(), key=lambda cell: pc.index(cells, cell).as_py())
-            self._refuse(name, stray, "which is not a date written like the others.")
-        first, *others = readings.values()
-        for other in others:
-            if (differs := pc.not_equal(first, other)).true_count:
-                self._refuse(
-                    name,
-                    cells.filter(differs)[0].as_py(),
-                    "which could be more than one date. Give the order with --dates dmy, mdy or ymd.",
-                )
-        self._forms[name] = list(readings)
-        return first
+    def _numbers(self, cells: _Written) -> pa.Array:
+        values = numbers.parse(cells.unparsed, self.mark or ".", self._known)
+        values = values if cells.stored is None else pc.coalesce(cells.stored, values)
+        if self.use == Use.CATEGORY:
+            self._require_same_levels(cells.text, values)
+        return values
 
-    def _refuse(self, name: str, cell: str, problem: str) -> NoReturn:
-        at = self._source.names.index(name)
-        line = self._source.line_of(lambda cells: len(cells) > at and cells[at].strip() == cell)
-        raise ValueError(f"The column {name!r} has {cell!r}{f' in line {line}' if line else ''}, {problem}")
+    def _require_same_levels(self, cells: pa.Array, values: pa.Array) -> None:
+        """As numbers, levels have their natural order. But 1.1 and 1.10 would merge, and 007 would lose its name."""
+        pairs = pa.table([values, cells], ["value", "cell"]).drop_null().group_by(["value", "cell"]).aggregate([])
+        for value, cell in zip(*pairs.to_pydict().values(), strict=True):
+            if value == value and (numbers.is_code(cell) or self._spellings.setdefault(value, cell) != cell):
+                raise BadCell(pc.equal(cells, cell), "which is a label")
 
 
-def _without(cells: pa.Array, spellings: list[str]) -> pa.Array:
-    """With nulls for these spellings of a missing value, in any case."""
-    return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(spellings)), None, cells)
+def _sample(cells: pa.Array) -> pa.Array:
+    return cells[:: len(cells) // _SAMPLE + 1]
 
 
-def _flags(cells: pa.Array) -> pa.Array | str:
+def _flags(cells: pa.Array) -> pa.Array:
     lower = pc.ascii_lower(cells)
-    strays = cells.filter(pc.invert(pc.is_in(lower, pa.array(["true", "false", None]))))
-    return strays[0].as_py() if len(strays) else pc.equal(lower, "true")
+    if (is_stray := pc.invert(pc.is_in(lower, pa.array(["true", "false", None])))).true_count:
+        raise BadCell(is_stray, "which is not true or false. Mend that cell")
+    return pc.equal(lower, "true")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
-from jaxols.files.columns import ReadAgain, Typist, Use
-from jaxols.files.sources import Cells, open_source
+from jaxols.files import headers, labels
+from jaxols.files.columns import Typist
+from jaxols.files.delimited import Delimited
+from jaxols.files.reading import Dialect, ReadAgain, Source, Use
 from jaxols.frames import parts
 from jaxols.frames import table as tables
 from jaxols.frames.formula import Formula
@@ -21,36 +23,58 @@ from jaxols.frames.windows import fit_table
 PART_BYTES = 2**24
 
 
-class Dialect(NamedTuple):
-    """What a file cannot always tell of itself."""
-
-    encoding: str = "utf-8"
-    decimal: str | None = None
-    dates: str | None = None
-    sheet: str | None = None
-
-
 def fit_file(path: Path, text: str, options: Options, dialect: Dialect, report: Callable[[int], Any]) -> Results:
     """report gets the number of rows read so far, in each pass."""
+    text = labels.composed(text)  # as the labels are, with which it may compare
     wanted = list(dict.fromkeys(Formula.of(text, None, None).columns() + options.columns))
-    source = open_source(path, wanted, dialect.encoding, dialect.sheet)
-    names = list(filter(None, source.names))
-    formula = Formula.of(text, names, None, options.columns)
-    tables.require(options.columns, names)
+    source = _open(path, wanted, dialect)
+    _require(wanted, source)
+    formula = Formula.of(text, filter(None, source.names), None, options.columns)
     uses = _uses(formula, options)
-    typist = Typist(source, uses, dialect.decimal, dialect.dates) if isinstance(source, Cells) else None
+    on_the_clock = {factor.columns[alias] for factor in formula.factors.values() for alias in factor.typed}
+    typist = Typist(source, uses, on_the_clock, dialect)
 
     def each_part() -> Iterator[pa.Table]:
         done = 0
-        for part in _gathered(source.batches(list(uses))):
-            report(done := done + len(part))
-            yield part if typist is None else typist.typed(part)
+        for part in _gathered(source.batches(uses)):
+            report(done + len(part))
+            yield typist.typed(part, done)
+            done += len(part)
 
     while True:
         try:
             return _fit(formula, options, each_part)
         except ReadAgain:
             continue
+
+
+def _open(path: Path, wanted: Sequence[str], dialect: Dialect) -> Source:
+    """Each reader's library is imported only for its own files."""
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix in (".parquet", ".pq"):
+        from jaxols.files.parquet import Parquet
+
+        return Parquet(path, wanted)
+    if suffix == ".dta":
+        from jaxols.files.stata import Stata
+
+        return Stata(path, wanted)
+    if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        from jaxols.files.workbook import Workbook
+
+        return Workbook(path, wanted, dialect)
+    return Delimited(path, wanted, dialect)
+
+
+def _require(wanted: Sequence[str], source: Source) -> None:
+    try:
+        tables.require(wanted, filter(None, source.names))
+    except ValueError as error:
+        if source.has_types or "" not in source.names:
+            raise
+        raise ValueError(
+            f"{error} The one without a name goes by {headers.by_position(source.names.index(''))}."
+        ) from None
 
 
 def _fit(formula: Formula, options: Options, each_part: Callable[[], Iterator[pa.Table]]) -> Results:
@@ -73,7 +97,7 @@ def _uses(formula: Formula, options: Options) -> dict[str, Use]:
     for factor in formula.factors.values():
         own = Use.NUMBER if factor.name in formula.responses and factor.code is None else Use.ANY
         uses += [(name, Use.CATEGORY if alias == factor.category_of else own) for alias, name in factor.columns.items()]
-    return dict(sorted(uses, key=lambda use: use[1].value))
+    return dict(sorted(uses, key=lambda use: use[1]))
 
 
 def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:

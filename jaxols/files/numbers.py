@@ -2,9 +2,12 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from jaxols.files.reading import BadCell
 
 _PLAIN = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _DRESSINGS = (
@@ -34,24 +37,48 @@ def share(cells: pa.Array) -> float:
     ).as_py()
 
 
-def decimal_mark(cells: pa.Array) -> tuple[str | None, str | None]:
-    """The mark that most cells prove; and the first cell that either mark would read, each in its own way."""
-    cells = undressed(cells.filter(pc.match_substring_regex(cells, "[.,]")))
-    point, comma = (pc.match_substring_regex(_plain(cells, mark), _PLAIN) for mark in ".,")
-    lead, either = point.true_count - comma.true_count, cells.filter(pc.and_(point, comma))
-    return "." if lead > 0 else "," if lead < 0 else None, either[0].as_py() if len(either) else None
+def decimal_mark(cells: pa.Array) -> str | None:
+    """The mark that most cells prove."""
+    point, comma = _is_read_by_each_mark(cells.filter(pc.match_substring_regex(cells, "[.,]")))
+    return "." if point.true_count > comma.true_count else "," if comma.true_count > point.true_count else None
 
 
-def parse(cells: pa.Array, mark: str) -> pa.Array | str:
-    """The numbers, or else the first cell that is none."""
+def is_ambiguous(cells: pa.Array) -> pa.BooleanArray:
+    """Whether either mark would read the cell, each in its own way."""
+    has_mark = pc.match_substring_regex(cells, "[.,]")
+    return pc.and_(has_mark, pc.and_(*_is_read_by_each_mark(cells))) if has_mark.true_count else has_mark
+
+
+def is_code(cell: str) -> bool:
+    """Whether it has leading zeros, or more digits than a float."""
+    return re.match(r"[-+]?(0\d|\d{16})", cell) is not None
+
+
+def whole(cells: pa.Array) -> pa.Array:
+    """Integers, if they would be written just as the cells are."""
+    if (is_other := pc.invert(pc.match_substring_regex(cells, r"^(0|-?[1-9]\d{0,17})$"))).true_count:
+        raise BadCell(is_other, "which is not a whole number")
+    return cells.cast(pa.int64())
+
+
+def parse(cells: pa.Array, mark: str, known: Callable[[pa.Array], pa.Array] = lambda cells: cells) -> pa.Array:
+    """known puts nulls for what is missing. Most columns do without it, which is quicker."""
     if mark == ".":
         with contextlib.suppress(pa.ArrowInvalid):
             return cells.cast(pa.float64())
-    plain = _plain(undressed(cells), mark)
+    plain = _plain(undressed(known(cells)), mark)
     try:
         return plain.cast(pa.float64())
     except pa.ArrowInvalid:
-        return cells.filter(pc.invert(pc.match_substring_regex(plain, _PLAIN)))[0].as_py()
+        is_word = pc.invert(pc.match_substring_regex(plain, _PLAIN))
+        raise BadCell(
+            is_word, "which is not a number. Mend that cell, or pass it to --na if it means missing"
+        ) from None
+
+
+def _is_read_by_each_mark(cells: pa.Array) -> list[pa.BooleanArray]:
+    cells = undressed(cells)
+    return [pc.match_substring_regex(_plain(cells, mark), _PLAIN) for mark in ".,"]
 
 
 def _plain(cells: pa.Array, mark: str) -> pa.Array:

@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxols.summary import printable
+
 if TYPE_CHECKING:
     import pyarrow as pa
 
 TABLE_SUFFIXES = (".csv", ".parquet", ".json")
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"  # all that a terminal obeys, but for tabs and line feeds
 
 
 def check_target(option: str, path: Path, suffixes: tuple[str, ...], sources: list[Path]) -> None:
@@ -57,17 +61,22 @@ def _write_csv(table: pa.Table, path: Path) -> None:
     import pyarrow.compute as pc
     import pyarrow.csv
 
+    from jaxols.files import labels
+
     def inert(cells: pa.Array) -> pa.Array:
-        """A spreadsheet shows a cell that begins with an apostrophe as text."""
+        """A spreadsheet runs no cell that begins with an apostrophe, and a terminal no code that is spelt out."""
         cells = cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
         if pa.types.is_floating(cells.type):
             return pc.if_else(pc.is_nan(cells), None, cells)
         if "string" not in str(cells.type) and "binary" not in str(cells.type):
             return cells
-        return pc.replace_substring_regex(cells.cast(pa.large_string()), r"^(\s*[-=+@＝＋－＠]|[\t\r\n])", r"'\1")
+        cells = pc.replace_substring_regex(cells.cast(pa.large_string()), r"^(\s*[-=+@＝＋－＠]|[\t\r\n])", r"'\1")
+        if not pc.match_substring_regex(cells, _CONTROL).true_count:
+            return cells
+        return labels.mapped(cells, lambda label: re.sub(_CONTROL, lambda match: printable(match[0]), label))
 
     names = inert(pa.array(table.column_names)).to_pylist()
-    pyarrow.csv.write_csv(pa.table(list(map(inert, table.columns)), names), path)
+    pyarrow.csv.write_csv(pa.table([inert(column.combine_chunks()) for column in table.columns], names), path)
 
 
 def _write_json(table: pa.Table, path: Path) -> None:
@@ -80,7 +89,8 @@ def _write_json(table: pa.Table, path: Path) -> None:
     )
     with path.open("w", encoding="utf-8") as file:
         file.write("[")
-        file.writelines(
-            f"{',' * bool(i)}\n{json.dumps(r, ensure_ascii=False, default=str)}" for i, r in enumerate(records)
-        )
+        for i, record in enumerate(records):
+            text = json.dumps(record, ensure_ascii=False, default=str)  # which escapes only the codes below 0x20
+            file.write(",\n" if i else "\n")
+            file.write(re.sub(_CONTROL, lambda match: f"\\u{ord(match[0]):04x}", text))
         file.write("\n]\n")

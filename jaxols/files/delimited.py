@@ -1,0 +1,122 @@
+"""Delimited text.
+
+pyarrow parses the blocks in which every line is a row. It knows no comments and lets a quote stay open, so the other
+blocks go line by line, as do both ends of the file, where titles, totals and footnotes stand.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import functools
+import gzip
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
+
+from jaxols.files import headers
+from jaxols.files.cells import Block, Cells
+from jaxols.files.headers import Row, is_value
+from jaxols.files.reading import Dialect
+
+_DELIMITERS = ",;\t|"
+_BLOCK_SIZE, _END_SIZE, _LONGEST_CELL = 2**21, 2**14, 2**26  # in characters
+
+
+class _OpenQuote(ValueError):
+    pass
+
+
+class Delimited(Cells):
+    def __init__(self, path: Path, wanted: Sequence[str], dialect: Dialect) -> None:
+        csv.field_size_limit(_LONGEST_CELL)
+        self._path, self._dialect = path, dialect
+        self._delimiter = max(_DELIMITERS, key=lambda delimiter: self._score(delimiter, wanted))
+        self.has_decimal_point = self._delimiter == ","
+        super().__init__(wanted, dialect)
+
+    def rows(self) -> Iterator[Row]:
+        return self._read(self._delimiter)  # type: ignore[return-value]
+
+    def _pieces(self, positions: list[int]) -> Iterator[Row | Block]:
+        pieces = self._read(self._delimiter, positions)
+        return (piece for piece in pieces if isinstance(piece, Block) or piece.line > self._header.last_line)
+
+    def _score(self, delimiter: str, wanted: Sequence[str]) -> tuple[int, bool, int]:
+        best = 0, False, 0
+        with contextlib.suppress(_OpenQuote):  # with the wrong delimiter, a quote may never close
+            for row in headers.top(self._read(delimiter)):  # type: ignore[arg-type]
+                best = max(best, headers.score(row, wanted))
+        return best
+
+    def _read(self, delimiter: str, positions: Sequence[int] = ()) -> Iterator[Row | Block]:
+        """Blocks of the columns at these positions where that is possible, and otherwise rows."""
+        opener = gzip.open if self._path.suffix.lower() == ".gz" else open
+        with opener(self._path, "rt", encoding=self._dialect.encoding) as file:
+            line, text, is_in_body = 1, "", False
+            while text := text + file.read(_BLOCK_SIZE if is_in_body else _END_SIZE) + file.readline():
+                cut = text.rfind("\n", 0, -_END_SIZE) + 1
+                if is_in_body and cut and (block := self._block(text[:cut], line, positions)):
+                    yield block
+                    line, text = line + len(block.lines), text[cut:]
+                    continue
+                lines, text = io.StringIO(text), ""
+                for first in lines:
+                    cells, count = _record(first.removeprefix("\ufeff"), itertools.chain(lines, file), delimiter, line)
+                    yield Row(line, list(map(str.strip, cells)))
+                    line += count
+                is_in_body = bool(positions) and line > self._header.last_line
+
+    def _block(self, text: str, line: int, positions: Sequence[int]) -> Block | None:
+        """None unless every line is plainly a row."""
+        if ("#" in text and "\n#" in f"\n{text}") or ('"' in text and ' "' in text):
+            return None
+        count, names = text.count("\n"), list(map(str, range(len(self.names))))
+        own = [names[i] for i in dict.fromkeys([*positions, 0])]
+        # A quote that is still open swallows the added row. The buffer is Arrow's own, because one of its threads may
+        # be the last to hold it, and releasing a Python object while Python exits aborts the process.
+        buffer = pa.scalar(text + '""' + self._delimiter * (len(names) - 1), pa.large_string()).as_buffer()
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(buffer),
+                arrow_csv.ReadOptions(column_names=names, block_size=_BLOCK_SIZE // 4),
+                arrow_csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
+                arrow_csv.ConvertOptions(include_columns=own, column_types=dict.fromkeys(own, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = [pc.utf8_trim_whitespace(column[:count]).combine_chunks() for column in table.columns]
+        has_empty_row = functools.reduce(pc.and_, (pc.equal(column, "") for column in columns)).true_count
+        has_header = pc.is_in(columns[0], pa.array([*self._header.used, self.names[positions[0]]])).true_count
+        if len(table) != count + 1 or has_empty_row or has_header:
+            return None
+        return Block(range(line, line + count), columns[: len(positions)])
+
+
+def _record(first: str, following: Iterator[str], delimiter: str, line: int) -> tuple[list[str], int]:
+    """The cells of the row that begins with this line, and how many lines it takes."""
+    if '"' not in first:
+        return first.split(delimiter), 1
+    lines, taken = itertools.tee(itertools.chain([first], () if first.startswith(("# ", "##")) else following))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    with contextlib.suppress(csv.Error):
+        cells = next(reader)
+        if reader.line_num == 1 or _is_one_row(list(itertools.islice(taken, reader.line_num)), delimiter):
+            return cells, reader.line_num
+    raise _OpenQuote(
+        f"Line {line} opens a quote that it does not close, which would swallow the rows below. Close or remove it."
+    )
+
+
+def _is_one_row(lines: list[str], delimiter: str) -> bool:
+    """Its quotes must be in order, and not be two stray ones, as ditto or inch marks are, with rows between them."""
+    cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    alone = [line.split(delimiter) for line in lines]
+    if any(len(own) != len(cells) for own in alone):
+        return True
+    return not any(all(is_value(own[i].strip()) for own in (alone[0], alone[-1])) for i in range(len(cells)))
