@@ -273,6 +273,7 @@ LAID_OUT = {
     "footnotes": text(*ROWS, "", "Copyright 2023 Someone", "Source: a, b", "1 Provisional,,,"),
     "empty rows": text(*ROWS[:20], ",,,", *ROWS[20:40], "", " ", *ROWS[40:]),
     "quotes": with_notes({9: '"two\nlines, and ""more""\n# and more"', 30: '5" disk', 40: ' "a, b" ', 50: '"a" b'}),
+    "an address": with_notes({30: '"Jo\nFlat 4, 12, Main St, Springfield"'}),
     "a huge cell": with_notes({0: "a" * 140_000, 30: '"' + ("a," * 900 + "\n") * 1500 + '"'}),
     "a firm called Total": text(*ROWS).replace("r30,", "Total,").replace("r0,", "Total Wine,"),
 }
@@ -290,6 +291,8 @@ def test_what_stands_around_the_rows(run, size, name):
         (with_notes({20: '"big', 30: '"small"'}), "Line 22 opens a quote"),
         (with_notes({20: '"', 21: '"'}), "Line 22 opens a quote"),
         (with_notes({20: '"big', 40: '12"'}), "Line 22 opens a quote"),
+        (with_notes({20: '"big, old\n', 40: '12"'}), "Line 22 opens a quote"),
+        (text(*ROWS).replace("r20", '"r20').replace("r30", 'r30"'), "Line 22 opens a quote"),
         (text(*ROWS, "Total,9,9,", "Source: me,,,"), "Line 62 begins with 'Total'"),
         ("i,a,x,y\n0,a,1,2\n1,b,2,5\n\n2,GRAND TOTAL,9,9\n\nA note\n", "Line 5 begins with 'GRAND TOTAL'"),
         (text(*ROWS, "Average,29.5,61,"), "Line 62 begins with 'Average'"),
@@ -306,6 +309,11 @@ def test_what_stands_around_the_rows(run, size, name):
 )
 def test_rows_are_never_lost_or_added_in_silence(run, size, contents, message):
     assert re.search(message, run(contents, "y ~ x"))
+
+
+@pytest.mark.parametrize("label", ["", "All shops", "合計"])
+def test_a_last_row_of_sums_needs_no_known_label(run, label):
+    assert "Line 62 begins with" in run(text(*ROWS, f"{label},{X.sum()},{Y.sum()},"), "y ~ x")
 
 
 def test_options_settle_which_lines_are_rows(run):
@@ -384,6 +392,7 @@ def test_nines_among_their_like_are_values(run):
     "codes",
     [
         ["1.1", "1.10", "1.2"],
+        ["1.2.10", "1.2.3", "1.20.1"],
         ["007", "07", "7"],
         ["01", "02", "10"],
         ["1E3", "1e3", "2"],
@@ -398,6 +407,10 @@ def test_levels_are_as_written_and_numbers_are_in_order(run, size, codes):
     tidy = run(pd.DataFrame({"code": np.repeat(codes, 20), "y": Y}).to_csv(), "y ~ 0 + C(code)")
     assert tidy.term.tolist() == [f"C(code)[{code}]" for code in codes]
     assert_allclose(tidy.estimate, Y.reshape(3, 20).mean(1))
+
+
+def test_labels_do_not_merge_where_they_are_numbers_too(run):
+    assert "'1.10' in line 3, the same number as '1.1'" in run("g,y\n1.1,1\n1.10,2\n2,3\n", "y ~ C(g) + I(g > 1.5)")
 
 
 @pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
@@ -433,6 +446,7 @@ def test_times_and_durations_count_in_days(run, name):
         contents = frame.to_csv() if name.endswith("csv") else frame.to_parquet()
     assert_line(run(contents, "y ~ t", name=name), X / 96, Y)
     assert_line(run(contents, "y ~ d", name=name), (X + 0.5 / 3600) / 24, Y)
+    assert '14:45:00"' in run(contents, "y ~ 1", "--time", "t", "--window", "3", name=name, out="out.csv")
 
 
 def test_a_time_without_seconds_is_ambiguous(run):

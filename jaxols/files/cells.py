@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from jaxols.files import headers, totals
-from jaxols.files.headers import Header, Row
+from jaxols.files.headers import Header, Row, is_value
 from jaxols.files.reading import Dialect, Source, Use
 
 _BLOCK_ROWS = 2**14
@@ -69,7 +69,7 @@ class Cells(Source):
                 recent = recent[-100:] + rows
                 totals.refuse_sums(rows, used, self._dialect.real)
                 yield Block([row.line for row in rows], [self._column(rows, position) for position in used])
-        totals.refuse_last(recent, self._dialect.real)
+        totals.refuse_last(recent, used, self._dialect.real)
 
     def _body(self, positions: list[int]) -> Iterator[Row | Block]:
         """Lines of text are a title if a header follows, and footnotes if they end the file below an empty line."""
@@ -107,7 +107,9 @@ class Cells(Source):
             return self._dialect.comments
         if len(row.cells) != len(self.names) or not row.has_values:
             return True
-        if 0 in positions or all(other.has_hash for other in self._header.below):
+        below = self._header.below
+        is_label = 0 in positions and not any(is_value(other.cells[0]) for other in below)
+        if is_label or all(other.has_hash for other in below):
             return False
         raise ValueError(
             f"Line {row.line} begins with {row.cells[0]!r}, so it may be a comment or a row. "

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxols.files import dates, durations, labels, missing, numbers
-from jaxols.files.reading import BadCell, Dialect, ReadAgain, Source, Use
+from jaxols.files.reading import BadCell, Dialect, ReadAgain, Role, Source, Use
 
 _SAMPLE = 1000
 _NUMERIC_SHARE = 0.05  # a column with more numbers than this is no category, unless the formula says so
@@ -34,14 +34,11 @@ class _Written(NamedTuple):
 class Typist:
     """It remembers what it has decided, so that every part of a file is read alike."""
 
-    def __init__(self, source: Source, uses: Mapping[str, Use], on_the_clock: Container[str], dialect: Dialect) -> None:
-        """on_the_clock has the columns whose local time matters, should they be dates."""
-        self._source, self._uses, self._dialect = source, uses, dialect
-        self._columns = {
-            name: _Column(name, use, name in on_the_clock, source.has_types, dialect)
-            for name, use in uses.items()
-            if source.is_written(name)
-        }
+    def __init__(self, source: Source, roles: Mapping[str, Role], dialect: Dialect) -> None:
+        self._source, self._dialect = source, dialect
+        self.uses = {name: max(role.uses) for name, role in roles.items()}
+        written = filter(source.is_written, roles)
+        self._columns = {name: _Column(name, roles[name], source.has_types, dialect) for name in written}
 
     def typed(self, part: pa.Table, start: int) -> pa.Table:
         """start is the number of rows before the part."""
@@ -56,7 +53,7 @@ class Typist:
                 if name in written:
                     self._columns[name].follow(marks, self._source.has_decimal_point, written[name])
                     array = self._columns[name].read(written[name])
-                arrays[name] = self._cleaned(array, self._uses[name])
+                arrays[name] = self._cleaned(array, self.uses[name])
         return pa.table(arrays)
 
     def _cleaned(self, array: pa.Array, use: Use) -> pa.Array:
@@ -74,20 +71,22 @@ class Typist:
         try:
             yield
         except BadCell as bad:
-            line = self._source.line_of(start + bad.row, self._uses)
+            line = self._source.line_of(start + bad.row, self.uses)
             cell, place = cells[bad.row].cast(pa.string()).as_py(), f" in line {line}" if line else ""
             raise ValueError(f"The column {name!r} has {cell!r}{place}, {bad.problem}") from None
 
 
 class _Column:
-    def __init__(self, name: str, use: Use, is_on_the_clock: bool, has_nulls: bool, dialect: Dialect) -> None:
+    def __init__(self, name: str, role: Role, has_nulls: bool, dialect: Dialect) -> None:
+        use = max(role.uses)
         self.name, self.use, self.mark = name, use, dialect.decimal
+        self._has_levels = min(role.uses) < Use.ANY
         self._kind: Kind | None = "whole" if use == Use.LABEL else None
-        self._dates = dates.Reader(dialect.dates, dialect.first_year, is_on_the_clock)
+        self._dates = dates.Reader(dialect.dates, dialect.first_year, role.is_on_the_clock)
         self._no_value = {""} if use == Use.LABEL else missing.AMONG_VALUES.union(dialect.na)
         self._no_label = {""} if use == Use.LABEL or has_nulls else missing.ANYWHERE
         self._was_blank = False
-        self._spellings: dict[float, str] = {}  # of a category's numbers
+        self._spellings: dict[float, str] = {}  # of the levels that are numbers
 
     def examine(self, cells: _Written) -> None:
         """Settles the kind and the decimal mark, as far as these cells show them."""
@@ -141,9 +140,12 @@ class _Column:
         if pc.is_in(pc.ascii_lower(known), pa.array(["true", "false"])).false_count == 0:
             return "flag"
         ends = known[0].as_py(), known[-1].as_py()
-        if any(map(self._dates.recognises, ends)):
+        if self.use == Use.CATEGORY:  # a code such as 1.2.10 may look like a date
+            if all(map(self._dates.recognises, known.unique()[:20].to_pylist())):
+                return "date"
+        elif any(map(self._dates.recognises, ends)):
             return "date"
-        if self.use != Use.CATEGORY and any(map(durations.recognises, ends)):
+        elif any(map(durations.recognises, ends)):
             return "duration"
         if self.use == Use.NUMBER or numbers.share(known) > _NUMERIC_SHARE:
             return "whole" if self.use == Use.CATEGORY else "number"
@@ -162,15 +164,19 @@ class _Column:
     def _numbers(self, cells: _Written) -> pa.Array:
         values = numbers.parse(cells.unparsed, self.mark or ".", self._known)
         values = values if cells.stored is None else pc.coalesce(cells.stored, values)
-        if self.use == Use.CATEGORY:
+        if self._has_levels:
             self._require_same_levels(cells.text, values)
         return values
 
     def _require_same_levels(self, cells: pa.Array, values: pa.Array) -> None:
         """As numbers, levels have their natural order. But 1.1 and 1.10 would merge, and 007 would lose its name."""
-        pairs = pa.table([values, cells], ["value", "cell"]).drop_null().group_by(["value", "cell"]).aggregate([])
-        for value, cell in zip(*pairs.to_pydict().values(), strict=True):
-            if value == value and (numbers.is_code(cell) or self._spellings.setdefault(value, cell) != cell):
+        distinct = cells.filter(values.is_valid()).unique()
+        for cell, value in zip(
+            distinct.to_pylist(), values.take(pc.index_in(distinct, cells)).to_pylist(), strict=True
+        ):
+            if value == value and (twin := self._spellings.setdefault(value, cell)) != cell:
+                raise BadCell(pc.equal(cells, cell), f"the same number as {twin!r} but another label. Write them alike")
+            if self.use == Use.CATEGORY and numbers.is_code(cell):
                 raise BadCell(pc.equal(cells, cell), "which is a label")
 
 

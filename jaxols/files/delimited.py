@@ -19,13 +19,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from jaxols.files import headers
+from jaxols.files import headers, missing
 from jaxols.files.cells import Block, Cells
 from jaxols.files.headers import Row, is_value
 from jaxols.files.reading import Dialect
 
 _DELIMITERS = ",;\t|"
-_BLOCK_SIZE, _END_SIZE, _LONGEST_CELL = 2**21, 2**14, 2**26  # in characters
+_BLOCK_SIZE, _END_SIZE, _LONGEST_CELL = 2**21, 2**17, 2**26  # in characters
 
 
 class _OpenQuote(ValueError):
@@ -116,7 +116,11 @@ def _record(first: str, following: Iterator[str], delimiter: str, line: int) -> 
 def _is_one_row(lines: list[str], delimiter: str) -> bool:
     """Its quotes must be in order, and not be two stray ones, as ditto or inch marks are, with rows between them."""
     cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
-    alone = [line.split(delimiter) for line in lines]
-    if any(len(own) != len(cells) for own in alone):
+    first, last = ([cell.strip() for cell in line.split(delimiter)] for line in (lines[0], lines[-1]))
+    if min(len(first), len(last)) < len(cells):
         return True
-    return not any(all(is_value(own[i].strip()) for own in (alone[0], alone[-1])) for i in range(len(cells)))
+    # If they are rows, the last line has values where the first has them before the quote, and the reverse after it.
+    quoted = next(i for i, cell in enumerate(cells) if "\n" in cell)
+    twins = [last[i] if i < quoted else first[i - len(cells)] for i, cell in enumerate(cells) if is_value(cell.strip())]
+    known = [cell for cell in twins if cell.lower() not in missing.AMONG_VALUES]
+    return not (known and all(map(is_value, known)))

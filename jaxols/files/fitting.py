@@ -12,7 +12,7 @@ import pyarrow as pa
 from jaxols.files import headers, labels
 from jaxols.files.columns import Typist
 from jaxols.files.delimited import Delimited
-from jaxols.files.reading import Dialect, ReadAgain, Source, Use
+from jaxols.files.reading import Dialect, ReadAgain, Role, Source, Use
 from jaxols.frames import parts
 from jaxols.frames import table as tables
 from jaxols.frames.formula import Formula
@@ -30,13 +30,11 @@ def fit_file(path: Path, text: str, options: Options, dialect: Dialect, report: 
     source = _open(path, wanted, dialect)
     _require(wanted, source)
     formula = Formula.of(text, filter(None, source.names), None, options.columns)
-    uses = _uses(formula, options)
-    on_the_clock = {factor.columns[alias] for factor in formula.factors.values() for alias in factor.typed}
-    typist = Typist(source, uses, on_the_clock, dialect)
+    typist = Typist(source, _roles(formula, options), dialect)
 
     def each_part() -> Iterator[pa.Table]:
         done = 0
-        for part in _gathered(source.batches(uses)):
+        for part in _gathered(source.batches(typist.uses)):
             report(done + len(part))
             yield typist.typed(part, done)
             done += len(part)
@@ -91,13 +89,14 @@ def _fit(formula: Formula, options: Options, each_part: Callable[[], Iterator[pa
     )
 
 
-def _uses(formula: Formula, options: Options) -> dict[str, Use]:
+def _roles(formula: Formula, options: Options) -> dict[str, Role]:
     uses = [(name, Use.LABEL) for name in (*options.by, *options.clusters)]
     uses += [(name, Use.NUMBER) for name in (options.weights, options.time) if name is not None]
     for factor in formula.factors.values():
         own = Use.NUMBER if factor.name in formula.responses and factor.code is None else Use.ANY
         uses += [(name, Use.CATEGORY if alias == factor.category_of else own) for alias, name in factor.columns.items()]
-    return dict(sorted(uses, key=lambda use: use[1]))
+    typed = {factor.columns[alias] for factor in formula.factors.values() for alias in factor.typed}
+    return {name: Role(frozenset(use for other, use in uses if other == name), name in typed) for name in dict(uses)}
 
 
 def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:

@@ -15,7 +15,6 @@ from pyarrow import dataset, parquet
 from jaxols.files import headers
 from jaxols.files.reading import Source, Use
 
-SUFFIXES = (".parquet", ".pq")
 _BUFFER_BYTES, _BLOCK_ROWS = 2**20, 2**16
 
 
@@ -32,7 +31,9 @@ class _File(NamedTuple):
 class Parquet(Source):
     def __init__(self, path: Path, wanted: Sequence[str]) -> None:
         self._files = [_File(file, _schema(file), _keys(file.relative_to(path))) for file in _parts(path)]
-        self._columns = list(dict.fromkeys(name for file in self._files for name in (*file.schema.names, *file.keys)))
+        first = self._files[0].schema.names  # with any name that it has twice
+        every = dict.fromkeys(name for file in self._files for name in (*file.schema.names, *file.keys))
+        self._columns = [*first, *(name for name in every if name not in first)]
         self.names = headers.spelt(["" if c.startswith("__index_level_") else c for c in self._columns], wanted)
         self._levels = functools.cache(self._find_levels)
 
@@ -100,7 +101,7 @@ def _parts(path: Path) -> list[Path]:
 
 def _is_parquet(path: Path) -> bool:
     with path.open("rb") as file:
-        return path.suffix.lower() in SUFFIXES or file.read(4) == b"PAR1"
+        return path.suffix.lower() in (".parquet", ".pq") or file.read(4) == b"PAR1"
 
 
 def _schema(path: Path) -> pa.Schema:

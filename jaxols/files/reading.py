@@ -34,6 +34,13 @@ class Use(enum.IntEnum):
     NUMBER = 3
 
 
+class Role(NamedTuple):
+    """All that the fit does with a column."""
+
+    uses: frozenset[Use]
+    is_on_the_clock: bool  # whether its local time matters, should it hold dates
+
+
 class Source(abc.ABC):
     names: list[str]  # spelt as they were asked for, where only case or padding differs; empty for a nameless column
     has_types = True

@@ -19,11 +19,18 @@ _LABEL = re.compile(
 _ROUNDING = 0.01  # of a published sum, relative to the sum of its published terms
 
 
-def refuse_last(rows: list[Row], real: Sequence[str]) -> None:
-    """The last row with values, if it alone has such a label."""
-    last = next((row for row in reversed(rows) if row.has_values), None)
-    if last and (label := _label(last, real)) and sum(label in row.cells for row in rows) == 1:
+def refuse_last(rows: list[Row], used: Mapping[int, Use], real: Sequence[str]) -> None:
+    """The last row with values: if it alone has such a label, or has another or none and holds exactly the sums."""
+    rows = [row for row in rows if row.has_values]
+    if not rows:
+        return
+    *above, last = rows
+    if (label := _label(last, real)) and not any(label in row.cells for row in above):
         _refuse(last, label)
+    summed = [at for at, use in used.items() if use >= Use.ANY and is_value(last.cells[at])]
+    is_labelled = not is_value(last.cells[0]) and last.filled[0] not in real
+    if is_labelled and len(above) > 2 and len(summed) > 1 and all(_is_sum(last, above, at, 1e-9) for at in summed):
+        _refuse(last, last.filled[0])
 
 
 def refuse_sums(rows: list[Row], used: Mapping[int, Use], real: Sequence[str]) -> None:
@@ -47,12 +54,12 @@ def _label(row: Row, real: Sequence[str]) -> str | None:
     return next((cell for cell in row.filled[:2] if _LABEL.search(cell) and cell not in real), None)
 
 
-def _is_sum(row: Row, terms: list[Row], position: int) -> bool:
+def _is_sum(row: Row, terms: list[Row], position: int, tolerance: float = _ROUNDING) -> bool:
     cells = [other.cells[position] for other in terms if is_value(other.cells[position])]
     for mark in ".," if len(cells) > 1 else "":
         with contextlib.suppress(BadCell):
             total, *values = numbers.parse(pa.array([row.cells[position], *cells]), mark).to_pylist()
-            if total and math.isclose(total, sum(values), rel_tol=_ROUNDING):
+            if total and math.isclose(total, sum(values), rel_tol=tolerance):
                 return True
     return False
 

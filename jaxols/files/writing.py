@@ -66,6 +66,8 @@ def _write_csv(table: pa.Table, path: Path) -> None:
     def inert(cells: pa.Array) -> pa.Array:
         """A spreadsheet runs no cell that begins with an apostrophe, and a terminal no code that is spelt out."""
         cells = cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
+        if pa.types.is_duration(cells.type):  # pyarrow would write a count without its unit
+            return pa.array([None if span is None else str(span) for span in cells.to_pylist()], pa.string())
         if pa.types.is_floating(cells.type):
             return pc.if_else(pc.is_nan(cells), None, cells)
         if "string" not in str(cells.type) and "binary" not in str(cells.type):

@@ -1,6 +1,7 @@
 """Keeps both the instant and the local time of dates that are written with an offset from UTC."""
 
 import datetime
+import functools
 import re
 import zoneinfo
 
@@ -30,8 +31,7 @@ class Finder:
 
     def __init__(self, is_on_the_clock: bool) -> None:
         self._is_on_the_clock = is_on_the_clock
-        named = (name for name in zoneinfo.available_timezones() if "/" in name)
-        self._zones = ["UTC", *sorted(named, key=lambda name: (not name.startswith("Etc/"), name))]
+        self._zones = _all_zones()
 
     def located(self, clocks: pa.Array, offsets: pa.Array) -> pa.Array:
         """In UTC if no zone fits, as when the dates come from several places."""
@@ -51,6 +51,13 @@ class Finder:
     @property
     def _zone(self) -> str:
         return self._zones[0] if self._zones else "UTC"
+
+
+@functools.cache
+def _all_zones() -> list[str]:
+    """Those with a fixed offset first."""
+    named = (name for name in zoneinfo.available_timezones() if "/" in name)
+    return ["UTC", *sorted(named, key=lambda name: (not name.startswith("Etc/"), name))]
 
 
 def _misfits(zone: str, instants: pa.Array, clocks: pa.Array) -> pa.BooleanArray:
