@@ -270,7 +270,7 @@ LAID_OUT = {
     "hashes as labels": text(*(f"#{row}" for row in ROWS)),
     "an error as a label": text(*ROWS).replace("r30,", "#N/A,"),
     "units": text(",1/s,(m2),", "-,2015=100,1000 USD,text", *ROWS),
-    "footnotes": text(*ROWS, "", "Copyright 2023 Someone", "Source: a, b", "1 Provisional,,,"),
+    "footnotes": text(*ROWS, "", "Copyright 2023 Someone", "Source: a, b, c, d", "1 Provisional,,,"),
     "empty rows": text(*ROWS[:20], ",,,", *ROWS[20:40], "", " ", *ROWS[40:]),
     "quotes": with_notes({9: '"two\nlines, and ""more""\n# and more"', 30: '5" disk', 40: ' "a, b" ', 50: '"a" b'}),
     "an address": with_notes({30: '"Jo\nFlat 4, 12, Main St, Springfield"'}),

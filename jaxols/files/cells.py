@@ -72,7 +72,7 @@ class Cells(Source):
         totals.refuse_last(recent, used, self._dialect.real)
 
     def _body(self, positions: list[int]) -> Iterator[Row | Block]:
-        """Lines of text are a title if a header follows, and footnotes if they end the file below an empty line."""
+        """Lines without values are a title if a header follows, and footnotes if they end the file after a gap."""
         texts: list[Row] = []
         attached = None  # how many of the texts precede the first empty line
         for piece in self._pieces(positions):
@@ -90,16 +90,13 @@ class Cells(Source):
                     return
                 if piece.has_hash and self._is_comment(piece, positions):
                     continue
-                if self._is_text(piece):
+                if not piece.has_values:
                     texts.append(piece)
                     continue
             yield from texts
             yield piece
             texts, attached = [], None
         yield from texts[:attached]
-
-    def _is_text(self, row: Row) -> bool:
-        return (len(row.cells) != len(self._header.names) or len(row.filled) == 1) and not row.has_values
 
     def _is_comment(self, row: Row, positions: list[int]) -> bool:
         """A whole row that begins with # may have been commented out, or have a label such as #1."""
@@ -132,7 +129,7 @@ class Cells(Source):
         above = Row(0, [""])
         for row in self.rows():
             if row.line >= self._header.row.line and self._header.is_repeated_in(row):
-                yield row.line, ", ".join(above.filled) if self._is_text(above) else ""
+                yield row.line, "" if above.has_values else ", ".join(above.filled)
             above = row
 
     def _listing(self) -> str:
