@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.special import gammaincc
+import numpy as np
+import scipy
+from jax import Array
 from jaxtyping import Float
 
-from jaxols.core.matrices import nonzero
-from jaxols.core.rows import Plan, Problem, Rows
-from jaxols.derivatives import implicit
+from jaxols.arrays import inputs
+from jaxols.backends import dispatch
+from jaxols.core.backend import Backend, Batch, Job
+from jaxols.core.matrices import diagonal, nonzero
+from jaxols.core.passes import Pass
+from jaxols.core.rows import Plan, Rows
 from jaxols.derivatives.design import Design
+from jaxols.estimators import batched
 from jaxols.inference import classical
-from jaxols.inference.sandwich import least_residual_share
+from jaxols.inference.multiple import running
+from jaxols.inference.sandwich import Bread, least_residual_share
+from jaxols.moments.moments import Origin, plain_terms
 from jaxols.result import Fit
 from jaxols.solve.solution import Solution, has_estimates, residual_df
 
@@ -75,17 +83,15 @@ class _Influence(NamedTuple):
         )
 
 
-def _diagnostic(formula: Callable[[Solution, Rows], Any]) -> Any:
-    compiled = jax.jit(lambda operands: formula(*operands))
+def _of_each_row(formula: Callable[[Solution, Rows], Any]) -> Callable[[Diagnostics], Any]:
+    compiled = jax.jit(lambda operands: formula(operands[0], Rows(*operands[1:])))
 
     @functools.wraps(formula)
     def read(self: Diagnostics) -> Any:
-        X, y, weights = self._rows
-        return self._fit._on_rows(
-            lambda operands: compiled((operands[0], Rows(*operands[1:]))), X=(X, 2), y=(y, 1), weights=(weights, 1)
-        )
+        X, y, weights = self._rows[:3]
+        return self._fit._of_rows(compiled, self._fit._solution, X=X, y=y, weights=weights)
 
-    return property(read)
+    return read
 
 
 def _leverage(solution: Solution, rows: Rows) -> Array:
@@ -100,12 +106,19 @@ def _loo_residuals(solution: Solution, rows: Rows) -> Array:
     return jnp.where(influence.is_free, influence.residual / influence.rest, math.nan)
 
 
-def _loo_loss(solution: Solution, rows: Rows) -> Array:
-    """The weighted sum of the squared leave-one-out residuals (PRESS)."""
+@_of_each_row
+def _loo_squares(solution: Solution, rows: Rows) -> tuple[Array, Array]:
+    """Weighted; and whether each is defined."""
     influence = _Influence.of(solution, rows)
-    weight = influence.design.weight
-    defined = has_estimates(solution.status) & (influence.is_free | (weight == 0)).all(-1)
-    return jnp.where(defined, (weight * (influence.residual / influence.rest) ** 2).sum(-1), math.nan)
+    weight, good = influence.design.weight, has_estimates(solution.status)[..., None]
+    return weight * (influence.residual / influence.rest) ** 2, good & (influence.is_free | (weight == 0))
+
+
+@_of_each_row
+def _whitened(solution: Solution, rows: Rows) -> tuple[Array, Array]:
+    """And whether each row is used."""
+    influence = _Influence.of(solution, rows)
+    return influence.whitened(solution), influence.design.weight > 0
 
 
 def _standardized(solution: Solution, rows: Rows) -> tuple[_Influence, Array, Array, Array]:
@@ -124,7 +137,9 @@ def _studentized_residuals(solution: Solution, rows: Rows) -> Array:
     """The same with sigma from a fit without the row, (..., n): the externally studentised ones."""
     _, value, defined, df = _standardized(solution, rows)
     value = jnp.where(
-        df > value**2, value * jnp.sqrt(nonzero(df - 1) / nonzero(df - value**2)), jnp.copysign(math.inf, value)
+        df > value**2,
+        value * jnp.sqrt(nonzero(df - 1) / nonzero(df - value**2)),
+        jnp.where(value < 0, -math.inf, math.inf),
     )
     return jnp.where(defined & (df > 1), value, math.nan)
 
@@ -136,39 +151,26 @@ def _cooks_distance(solution: Solution, rows: Rows) -> Array:
     return jnp.where(defined, distance, math.nan)
 
 
-def _vif(solution: Solution, rows: Rows) -> Array:
-    """The variance inflation factor of each column of X, (..., p). It is inf for a collinear column."""
-    design, p = Design.of(solution, rows), rows.shape[2]
-    slopes = slice(solution.coef.shape[-1] - p, None)
-    X, weight = design.Z[..., slopes], design.weight[..., None]
-    mean = (weight * X).sum(-2, keepdims=True) / nonzero(weight.sum(-2, keepdims=True))
-    centred = jnp.where(design.known[..., None], X - solution.centred[..., None, None] * mean, 0)
-    vif = (weight * centred**2).sum(-2) * (design.root[..., slopes, :] ** 2).sum(-1)
-    vif = jnp.where(jnp.isnan(solution.coef[..., slopes]), math.inf, vif)
-    return jnp.where(
-        has_estimates(solution.status)[..., None] & (vif > 0.5 * (solution.effective_df is None)), vif, math.nan
-    )
+def _vif(plan: Plan, totals: dict[str, Any], origin: Origin, solution: Solution) -> Array:
+    zz, slopes = totals["zz"], slice(int(plan.intercept), None)
+    squares = diagonal(zz) - solution.centred * zz[0] ** 2 / nonzero(zz[0, 0])
+    vif = (squares[1:] * (Bread.of(plan, solution).root[slopes] ** 2).sum(1)).astype(plan.dtype)
+    vif = jnp.where(jnp.isnan(solution.coef[slopes]), math.inf, vif)
+    return jnp.where(has_estimates(solution.status) & (vif > 0.5 * (solution.effective_df is None)), vif, math.nan)
 
 
-def _durbin_watson(solution: Solution, rows: Rows) -> Array:
-    """Near 2 if neighbouring residuals are uncorrelated. The rows on either side of a gap are neighbours."""
-    influence = _Influence.of(solution, rows)
-    e, used = influence.whitened(solution), influence.design.weight > 0
-    latest = lax.cummax(jnp.where(used, jnp.arange(e.shape[-1]), -1), e.ndim - 1)[..., :-1]
-    steps = jnp.where(used[..., 1:] & (latest >= 0), e[..., 1:] - jnp.take_along_axis(e, jnp.maximum(latest, 0), -1), 0)
-    return jnp.where(solution.residual_norm > 0, (steps**2).sum(-1), math.nan)
+_VIF = Pass(lambda plan, sample, solution: Bread.of(plan, solution).origin, plain_terms, _vif)
 
 
-def _breusch_pagan(solution: Solution, rows: Rows) -> BreuschPagan:
-    """The test of whether the variance of the residuals changes with X."""
-    influence = _Influence.of(solution, rows)
-    squares = jnp.where(influence.design.weight > 0, influence.whitened(solution) ** 2, math.nan)
-    second = implicit.solve(Problem(Rows(rows.X, squares)), Plan.of(True, squares.dtype, rows.X.dtype))
-    df = jnp.maximum(second.rank - 1, 0).astype(squares.dtype)
-    defined = (df > 0) & ~jnp.isnan(second.r2)
-    statistic = jnp.where(defined, second.nobs * jnp.maximum(second.r2, 0), 1)
-    pvalue = gammaincc(nonzero(df) / 2, statistic / 2)
-    return BreuschPagan(jnp.where(defined, statistic, math.nan), jnp.where(defined, pvalue, math.nan), df)
+def _vif_job(backend: Backend, plan: Plan, operands: tuple[Rows, Solution], ndim: int) -> Array:
+    return backend.run(_VIF, backend.working(plan), *operands, Batch.of(operands, ndim, operands[0].shape[2]))
+
+
+@contextlib.contextmanager
+def _computing(array: Array) -> Iterator[Any]:
+    """Gives NumPy or jax.numpy, as the array's kind is."""
+    with inputs.Scope(array.dtype, traced=inputs.is_traced(array)), np.errstate(all="ignore"):
+        yield np if inputs.on_host(array) else jnp
 
 
 @jax.tree_util.register_dataclass
@@ -179,15 +181,50 @@ class Diagnostics:
     _fit: Fit
     _rows: Rows
 
-    leverage = _diagnostic(_leverage)
-    standardized_residuals = _diagnostic(_standardized_residuals)
-    studentized_residuals = _diagnostic(_studentized_residuals)
-    cooks_distance = _diagnostic(_cooks_distance)
-    loo_residuals = _diagnostic(_loo_residuals)
-    loo_loss = _diagnostic(_loo_loss)
-    vif = _diagnostic(_vif)
-    durbin_watson = _diagnostic(_durbin_watson)
-    breusch_pagan = _diagnostic(_breusch_pagan)
+    leverage = property(_of_each_row(_leverage))
+    standardized_residuals = property(_of_each_row(_standardized_residuals))
+    studentized_residuals = property(_of_each_row(_studentized_residuals))
+    cooks_distance = property(_of_each_row(_cooks_distance))
+    loo_residuals = property(_of_each_row(_loo_residuals))
+
+    @property
+    def loo_loss(self) -> Float[Array, "*batch"]:
+        """The weighted sum of the squared leave-one-out residuals (PRESS)."""
+        squares, defined = _loo_squares(self)
+        with _computing(squares) as xp:
+            return xp.where(defined.all(-1), squares.sum(-1), math.nan)[()]
+
+    @property
+    def vif(self) -> Float[Array, "*batch p"]:
+        """The variance inflation factor of each column of X, (..., p). It is inf for a collinear column."""
+        X, y, weights = self._rows[:3]
+        arrays = {"X": (X, 2), "y": (y, 1), "weights": (weights, 1)}
+        (solution,), rows, ndim, dtype = self._fit._beside((self._fit._solution,), arrays)
+        job = Job(_vif_job, Plan.of(self._fit.intercept, dtype, X.dtype))
+        return dispatch.run_in_line(job, (inputs.with_a_row(Rows(*rows), dtype), solution), ndim, dtype)
+
+    @property
+    def durbin_watson(self) -> Float[Array, "*batch"]:
+        """Near 2 if neighbouring residuals are uncorrelated. The rows on either side of a gap are neighbours."""
+        e, used = _whitened(self)
+        with _computing(e) as xp:
+            latest = running(xp, "max", xp.where(used, xp.arange(e.shape[-1]), -1))[..., :-1]
+            steps = e[..., 1:] - xp.take_along_axis(e, xp.maximum(latest, 0), -1)
+            total = (xp.where(used[..., 1:] & (latest >= 0), steps, 0) ** 2).sum(-1)
+            return xp.where(self._fit._solution.residual_norm > 0, total, math.nan)[()]
+
+    @property
+    def breusch_pagan(self) -> BreuschPagan:
+        """The test of whether the variance of the residuals changes with X."""
+        e, used = _whitened(self)
+        with _computing(e) as xp:
+            second = batched.fit(self._rows.X, xp.where(used, e**2, math.nan))
+            df, r2 = xp.maximum(second.rank - 1, 0).astype(e.dtype), second.r2.astype(e.dtype)
+            defined = (df > 0) & ~xp.isnan(r2)
+            statistic = xp.where(defined, second.nobs.astype(e.dtype) * xp.maximum(r2, 0), 1)
+            pvalue = (scipy if xp is np else jax.scipy).special.gammaincc(xp.maximum(df, 1) / 2, statistic / 2)
+            statistic, pvalue = (xp.where(defined, a, math.nan)[()] for a in (statistic, pvalue))
+            return BreuschPagan(statistic, pvalue, df)
 
     def __repr__(self) -> str:
         names = (name for name, member in vars(Diagnostics).items() if isinstance(member, property))

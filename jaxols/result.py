@@ -12,19 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxols.arrays import inputs, staging
+from jaxols.arrays import inputs
 from jaxols.backends import host
 from jaxols.backends.host import Deferred
 from jaxols.core.rows import Rows
 from jaxols.inference import classical, hypotheses, prediction
 from jaxols.inference.covariance import Kind
-from jaxols.solve.cholesky import calls_lapack
+from jaxols.jobs import rowwise
 from jaxols.solve.solution import Solution, Status, has_estimates
 from jaxols.summary import Summary, status_counts, summarise
 
 Array = Any  # a JAX array or a NumPy one
-
-_MANY_FITS = 2**13
 
 
 def _stored(name: str, doc: str) -> Any:
@@ -130,7 +128,7 @@ class Fit:
         if self._cov_name != "classical":
             if self._solution.root is None:
                 return self._derive(classical.unknown)
-            return self._evaluate(hypotheses.robust_fstat, self._solution)
+            return self._of_fits(hypotheses.robust_fstat)
         return self._derive(classical.fstat)
 
     @property
@@ -156,22 +154,23 @@ class Fit:
     @property
     def pvalue(self) -> Float[Array, "*batch k"]:
         """Two-sided p-values from Student's t."""
-        return self._evaluate(classical.pvalue, (self.coef, self.stderr, self.df_test))
+        with self._scope():
+            operands = self.coef, self.stderr, self.df_test[..., None]
+        return rowwise.of_fits(classical.pvalue, operands, self.coef.ndim, self.coef.dtype)
 
     @property
     def cov(self) -> Float[Array, "*batch k k"]:
         """The covariance of the coefficients."""
         self._require_full("cov")
-        return self._evaluate(classical.covariance, self._solution)
+        return self._of_fits(classical.covariance)
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*batch k 2"]:
         """The lower and upper ends of each coefficient's confidence interval."""
-        alpha, df = self._alpha(level), self.df_test
-        if not inputs.on_host(df, alpha) or df.size < _MANY_FITS:
-            return self._evaluate(classical.interval, (self.coef, self.stderr, df, alpha))
-        distinct = np.unique(df)  # usually few, and a critical value costs as much as a whole fit
-        critical = staging.evaluate(classical.critical, (distinct, alpha.reshape(1)), 1, df.dtype)
-        return self._evaluate(classical.ends, (self.coef, self.stderr, critical[np.searchsorted(distinct, df)]))
+        t = self._critical(level)
+        if inputs.on_host(t):
+            return classical.ends(self.coef, self.stderr, t, np)
+        with self._scope(t):
+            return _ends(self.coef, self.stderr, t)
 
     def predict(self, X: Any) -> Float[Array, "*batch m"]:
         """The fitted values at the rows X, (..., m, p), or x, (..., m), after `fit_line`.
@@ -179,7 +178,7 @@ class Fit:
         NaN where a row has one, or where collinear data cannot determine the value.
         """
         X = self._new_rows(X)
-        return self._on_rows(prediction.predict, 1, X=(X, 2))
+        return self._of_rows(prediction.predict, self._for_values(), X=X)
 
     def predict_interval(
         self, X: Any, level: float = 0.95, *, kind: str = "prediction", weights: Any = 1.0
@@ -191,19 +190,19 @@ class Fit:
         if kind not in ("prediction", "confidence"):
             raise ValueError(f"kind must be 'prediction' or 'confidence', not {kind!r}.")
         self._require_full("predict_interval")
-        X, alpha = self._new_rows(X), self._alpha(level)
+        X, t = self._new_rows(X), self._critical(level)
         weights = inputs.per_row("weights", weights, X.shape[-2]) if kind == "prediction" else None
-        return self._on_rows(prediction.interval, X=(X, 2), weights=(self._in_own_type(weights), 1), level=(alpha, 0))
+        return self._of_rows(prediction.interval, self._solution, t, X=X, weights=self._in_own_type(weights))
 
     def residuals(self, X: Any, y: Any) -> Float[Array, "*batch n"]:
         """y less the fitted values, unweighted."""
         rows = self._own_rows(X, y, None)
-        return self._on_rows(prediction.residuals, 1, X=(rows.X, 2), y=(rows.y, 1))
+        return self._of_rows(prediction.residuals, self._for_values(), X=rows.X, y=rows.y)
 
     def t_test(self, contrast: Any, value: Any = 0.0) -> hypotheses.TTest:
         """Test that contrast @ coef equals value. contrast is (..., k), and broadcasts against the batch."""
         contrast, value = self._contrasts("contrast", contrast, "(..., {k})", 1), inputs.as_array("value", value)
-        return self._on_rows(hypotheses.t_test, contrast=(contrast, 1), value=(self._in_own_type(value), 0))
+        return self._of_fits(hypotheses.t_test, contrast=(contrast, 1), value=(self._in_own_type(value), 0))
 
     def wald_test(self, contrasts: Any, values: Any = 0.0) -> hypotheses.WaldTest:
         """Test jointly that contrasts @ coef equals values. contrasts is (..., q, k), with independent rows."""
@@ -214,11 +213,11 @@ class Fit:
             if q == 0 or (np.linalg.matrix_rank(rows / np.fmax(abs(rows).max(-2, keepdims=True), 1e-300)) < q).any():
                 raise ValueError("contrasts must have independent rows. Leave out those that follow from the others.")
         values = self._in_own_type(inputs.per_row("values", values, q))
-        return self._on_rows(hypotheses.wald_test, contrasts=(contrasts, 2), values=(values, 1))
+        return self._of_fits(hypotheses.wald_test, contrasts=(contrasts, 2), values=(values, 1))
 
     def summary(self, names: Sequence[Any] | None = None, level: float = 0.95) -> Summary:
         """A table of one fit, or of the spread of a batch. names are those of X's columns."""
-        self._alpha(level)
+        _alpha(level)
         return summarise(self, names, level)
 
     def __len__(self) -> int:
@@ -272,10 +271,8 @@ class Fit:
         if self._solution.root is None:
             raise ValueError(f"{what} needs a matrix for each window, which is kept only if you pass full=True.")
 
-    def _filled(self) -> Solution:
-        """The solution, with all that a prediction reads."""
-        is_slim = self._solution.root is None
-        return prediction.from_coefficients(self._solution, self.intercept) if is_slim else self._solution
+    def _for_values(self) -> Solution:
+        return prediction.for_values(self._solution, self.intercept)
 
     def _scope(self, *others: Any) -> inputs.Scope:
         return inputs.Scope(self.coef.dtype, traced=inputs.is_traced(self.coef, others))
@@ -290,16 +287,14 @@ class Fit:
         with self._scope(self._solution):
             return _in_jax(formula, self._solution)
 
-    def _evaluate(self, function: Callable, operands: Any) -> Array:
-        return staging.evaluate(function, operands, len(self.shape), self.coef.dtype)
-
-    def _alpha(self, level: Any) -> Array:
-        """1 - level, with the batch's axes."""
-        if not inputs.is_traced(level):
-            if not isinstance(level, float | int | np.floating | jax.Array) or not 0 < level < 1:
-                raise ValueError(f"level must be a number between 0 and 1, such as 0.95, not {level!r}.")
-            level = np.float64(level)
-        return (1 - level).astype(self.coef.dtype).reshape((1,) * len(self.shape))
+    def _critical(self, level: Any) -> Array:
+        """The critical value of t for each fit."""
+        alpha, df = _alpha(level).astype(self.coef.dtype), self.df_test
+        if not inputs.on_host(df, alpha):
+            return rowwise.of_fits(classical.critical, (df, alpha.reshape((1,) * df.ndim)), df.ndim, df.dtype)
+        distinct = np.unique(df)  # usually few, and a critical value costs as much as a whole fit
+        critical = rowwise.of_fits(classical.critical, (distinct, alpha.reshape(1)), 1, df.dtype)
+        return critical[np.searchsorted(distinct, df)]
 
     def _new_rows(self, X: Any) -> Array:
         p = self.coef.shape[-1] - self.intercept
@@ -333,13 +328,34 @@ class Fit:
             raise ValueError(f"{name} has the shape {contrasts.shape}. Pass it as {form.format(k=k)}{order}.")
         return self._in_own_type(contrasts[None] if contrasts.ndim < ndim else contrasts)
 
-    def _on_rows(self, function: Callable, spread: int = 4, **arrays: tuple[Array, int]) -> Array:
-        """Evaluate function((solution, *arrays)), with the fit's batch and the arrays' broadcast together."""
-        status, *aligned = inputs.aligned({"the fit": (self.status, 0), **arrays})
-        with self._scope(self._solution):
-            solution = jax.tree.map(lambda a: a.reshape(status.shape + a.shape[len(self.shape) :]), self._filled())
-        dtype, k = inputs.working_type(solution.coef, *aligned), solution.coef.shape[-1]
-        return staging.evaluate(function, (solution, *aligned), status.ndim, dtype, spread, calls_lapack(k))
+    def _of_fits(self, function: Callable, **arrays: tuple[Array, int]) -> Array:
+        """function((solution, *arrays)). Each array comes with the number of its own axes."""
+        fits, others, ndim, dtype = self._beside((self._solution,), arrays)
+        return rowwise.of_fits(function, (*fits, *others), ndim, dtype)
+
+    def _of_rows(self, function: Callable, *own: Any, **rows: Array) -> Array:
+        """function((*own, *rows)), where own have the fit's batch and the rows begin with X."""
+        arrays = {name: (a, 2 if name == "X" else 1) for name, a in rows.items()}
+        return rowwise.of_rows(function, *self._beside(own, arrays))
+
+    def _beside(self, own: tuple, arrays: dict[str, tuple[Array, int]]) -> tuple[tuple, tuple, int, np.dtype]:
+        """Both with equally many batch axes that broadcast; the number of those; and the type to compute in."""
+        with self._scope(own, arrays):
+            status, *aligned = inputs.aligned({"the fit": (self.status, 0), **arrays})
+            own = jax.tree.map(lambda a: a.reshape(status.shape + a.shape[len(self.shape) :]), own)
+        return own, tuple(aligned), status.ndim, inputs.working_type(self.coef, *aligned)
+
+
+def _alpha(level: Any) -> Array:
+    """1 - level."""
+    if inputs.is_traced(level):
+        return 1 - level
+    if not isinstance(level, float | int | np.floating | jax.Array) or not 0 < level < 1:
+        raise ValueError(f"level must be a number between 0 and 1, such as 0.95, not {level!r}.")
+    return 1 - np.float64(level)
+
+
+_ends = jax.jit(classical.ends)
 
 
 @functools.partial(jax.jit, static_argnums=0)

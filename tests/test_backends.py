@@ -15,7 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxols
-from jaxols.backends.cpu import launch, machine
+from jaxols.backends.cpu import machine, passes
 from tests.reference import base, statsmodels_fit
 
 _, x, y, _ = base()
@@ -42,7 +42,7 @@ def test_plain_xla_answers_without_kernels(monkeypatch, reason):
         monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
         monkeypatch.setattr(machine, "_llvm", machine._llvm.__wrapped__)
         monkeypatch.setattr(machine, "host", machine.host.__wrapped__)
-    monkeypatch.delattr(launch, "run")
+    monkeypatch.delattr(passes, "run")
     assert "jaxols_kernel" not in lowered()
     for array in (np.float32, jnp.float32):
         assert_allclose(jaxols.fit(array(x), array(y)).coef, COEF, 1e-5)
@@ -77,7 +77,7 @@ def test_an_error_in_the_handler_reaches_the_caller(monkeypatch):
 
     solve = jax.jit(lambda x, y: jaxols.fit(x, y).coef)
     with monkeypatch.context() as patch:
-        patch.setattr(launch, "run", fail)
+        patch.setattr(passes, "run", fail)
         with pytest.raises(jax.errors.JaxRuntimeError, match="MemoryError: no room for the scratch area"):
             solve(x, y).block_until_ready()
     assert_allclose(solve(x, y), COEF, 1e-5)

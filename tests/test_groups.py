@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxols
 from jaxols import HAC, Cluster, Status, fit_groups
+from jaxols.backends import selection
 from tests.reference import assert_derivative, assert_same_fit, base, messy_rows, statsmodels_fit
 
 NAN = np.nan
@@ -106,7 +107,7 @@ def test_the_gradient_at_a_zero_weight():
 def test_inputs_of_many_lengths_share_what_is_compiled(rng, compilations):
     for n in range(100, 4000, 195):
         fit_groups(*rng.normal(size=(2, n)), rng.integers(0, 5 + n // 200, n))
-    assert len(compilations) <= 3
+    assert len(compilations) <= (0 if selection.has_cpu_kernels() else 3)
 
 
 @pytest.mark.parametrize(

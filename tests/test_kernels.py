@@ -14,8 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxols
 from jaxols import Status
-from jaxols.arrays import staging
-from jaxols.backends.cpu import allocation, calls, kernel, launch, machine
+from jaxols.backends.cpu import allocation, calls, kernel, machine, passes, threads
 from jaxols.moments.double_word import EQUILIBRATION
 from jaxols.solve import stages
 from jaxols.solve.refinement import REFINEMENT
@@ -38,14 +37,14 @@ def processor(request, monkeypatch):
 @pytest.fixture
 def ran(monkeypatch):
     """Gets the name of each stage that runs, whether its design was shared, and its number of fits."""
-    seen, run = [], launch.run
+    seen, run = [], passes.run
 
     def spy(reading, plan, rows, given, batch, wanted=None, reuse={}):  # noqa: B006
         if STAGES[reading]:
             seen.append((STAGES[reading], plan.shared, int(math.prod(batch.shape) if wanted is None else wanted.sum())))
         return run(reading, plan, rows, given, batch, wanted, reuse)
 
-    monkeypatch.setattr(launch, "run", spy)
+    monkeypatch.setattr(passes, "run", spy)
     return seen
 
 
@@ -215,7 +214,7 @@ def test_results_depend_neither_on_the_threads_nor_on_other_fits(rng, monkeypatc
     X, y, _ = awkward(rng, fits, n, p, shared)
     expected = jaxols.fit(X, y)
     for cores in (1, 3, 16):
-        monkeypatch.setattr(staging, "cores", lambda cores=cores: cores)
+        monkeypatch.setattr(threads, "cores", lambda cores=cores: cores)
         assert_identical(jaxols.fit(X, y), expected)
     for i, junk in itertools.product([0, 1, 2, 8], [0.0, np.nan, 1e300]):
         is_other = np.arange(fits)[:, None] != i
@@ -258,8 +257,8 @@ def test_a_shared_design_is_shared_in_every_stage(rng, ran):
 
 
 def test_a_training_step_factors_once_and_skips_the_covariance(rng, monkeypatch):
-    plans, run = [], launch.run
-    monkeypatch.setattr(launch, "run", lambda reading, plan, *a, **k: plans.append(plan) or run(reading, plan, *a, **k))
+    plans, run = [], passes.run
+    monkeypatch.setattr(passes, "run", lambda reading, plan, *a, **k: plans.append(plan) or run(reading, plan, *a, **k))
     X, y, new = (jnp.float32(rng.normal(size=shape)) for shape in [(3, 12, 20), (3, 5, 12), (3, 7, 20)])
 
     def by_hand(X, y, new, ridge):

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxols
 from jaxols import HAC, Status, fit_rolling
+from jaxols.backends import selection
 from tests.reference import (
     assert_derivative,
     assert_same_fit,
@@ -208,7 +209,7 @@ def test_transformations(rng):
 def test_inputs_of_many_lengths_share_what_is_compiled(rng, compilations):
     for n in range(100, 2000, 95):
         fit_rolling(*rng.normal(size=(2, n)), 5)
-    assert len(compilations) <= 2
+    assert len(compilations) <= (0 if selection.has_cpu_kernels() else 4)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxols.core.rows import Problem, Rows
+from jaxols.core.tables import Columns
 
 MAX_ROWS = 2**31 - 1
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -215,7 +216,7 @@ def is_traced(*trees: Any) -> bool:
 
 
 def on_host(*arrays: Any) -> bool:
-    return all(a is None or isinstance(a, np.ndarray | np.generic) for a in arrays)
+    return all(a is None or isinstance(a, np.ndarray | np.generic | Columns) for a in arrays)
 
 
 def working_type(*arrays: Any) -> np.dtype:
@@ -228,7 +229,7 @@ def working_type(*arrays: Any) -> np.dtype:
     return max((_promoted(on_host(a), a.dtype) for a in arrays), key=lambda dtype: dtype.itemsize)
 
 
-def computing_type(rows: Rows, *others: Any) -> np.dtype:
+def computing_type(rows: tuple, *others: Any) -> np.dtype:
     """The rows' working type, as far as JAX allows it while any of the operands is traced."""
     dtype = working_type(*rows)
     return jax.dtypes.canonicalize_dtype(dtype) if is_traced(rows, others) else dtype
@@ -240,6 +241,24 @@ def _promoted(has_float64: bool, *dtypes: np.dtype) -> np.dtype:
     return _FLOAT64 if any(is_wide) else _FLOAT32
 
 
+def with_a_row(rows: Rows, dtype: np.dtype) -> Rows:
+    """With one missing row if there are none, which gives the same results."""
+    (_, n, p), batch, xp = rows.shape, rows.batch_shape, np if on_host(*rows) else jnp
+    return rows if n else Rows(xp.zeros((*batch, 1, p), dtype), xp.full((*batch, 1), np.nan, dtype))
+
+
+def unboxed(tree: Any) -> Any:
+    """With NumPy's numbers in place of its arrays without axes."""
+    return jax.tree.map(lambda a: a[()] if isinstance(a, np.ndarray) else a, tree)
+
+
+def filled(a: Any) -> Any:
+    """As a plain host array, with NaN in place of masked entries. Columns stay apart."""
+    if isinstance(a, Columns):
+        return a
+    return a.astype(working_type(a)).filled(np.nan) if np.ma.isMaskedArray(a) else np.asarray(a)
+
+
 def to_device(tree: Any) -> Any:
     """The tree with its host arrays as JAX arrays."""
     return jax.tree.map(_to_device, tree)
@@ -248,8 +267,7 @@ def to_device(tree: Any) -> Any:
 def _to_device(array: Any) -> Any:
     if not isinstance(array, np.ndarray | np.generic):
         return array
-    if np.ma.isMaskedArray(array):
-        array = array.astype(working_type(array)).filled(np.nan)
+    array = filled(array)
     narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind in "iu" and narrowed != array.dtype and (array.astype(narrowed) != array).any():
         raise ValueError(

@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
-from jaxols.arrays import staging
-from jaxols.solve.solution import Fields, Solution
+from jaxols.core.backend import take
+from jaxols.core.matrices import position
+from jaxols.solve.solution import Fields
 
 
-def chunk_elements(platform: str | None = None) -> int:
+def chunk_elements(platform: str) -> int:
     """How much to work on at once: what stays in a CPU's cache, or what fills an accelerator."""
-    return 2**19 if (platform or staging.platform()) == "cpu" else 2**26
+    return 2**19 if platform == "cpu" else 2**26
 
 
-def chunk_size(fits: int, elements_per_fit: int, platform: str | None = None) -> int:
+def chunk_size(fits: int, elements_per_fit: int, platform: str) -> int:
     """The size of equal chunks whose temporaries stay near `chunk_elements`."""
     return math.ceil(fits / math.ceil(fits / max(chunk_elements(platform) // elements_per_fit, 1)))
 
@@ -40,9 +41,26 @@ def in_chunks(function: Callable[[Array], Any], fits: int, size: int) -> Any:
     return lax.fori_loop(0, math.ceil(fits / size), step, blank)
 
 
+def mapped(function: Callable[[Array], Any], fits: int, size: int) -> Any:
+    """Join the results of function(positions) for chunks of fits, in a form that suits reverse mode too."""
+    if fits <= size:
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (fits, *a.shape[1:])), function(position(fits)))
+    count = math.ceil(fits / size)
+    size = math.ceil(fits / count)
+    parts = lax.map(jax.checkpoint(function), jnp.minimum(position(count * size), fits - 1).reshape(count, size))
+    return jax.tree.map(
+        lambda a: jnp.broadcast_to(a, (count, size, *a.shape[2:])).reshape(count * size, *a.shape[2:])[:fits], parts
+    )
+
+
+def zeros_unless(condition: Bool[Array, ""], function: Callable[[], Any]) -> Any:
+    traced_once = jax.jit(function)
+    return lax.cond(condition, traced_once, lambda: jax.tree.map(jnp.zeros_like, traced_once.eval_shape()))
+
+
 def revisit(
-    solution: Solution, wanted: Bool[Array, " fits"], size: int, change: Callable[[Array, Solution], Fields]
-) -> Solution:
+    solution: Fields, wanted: Bool[Array, " fits"], size: int, change: Callable[[Array, Fields], Fields]
+) -> Fields:
     """Change the wanted fits of a flat batch, size at a time. change gets their positions, padded out of range."""
     fits = len(wanted)
     count, length = wanted.sum(dtype=jnp.int32), math.ceil(fits / size) * size
@@ -52,35 +70,20 @@ def revisit(
         lambda: jnp.zeros(length, jnp.int32),
     )
 
-    def step(i: Array, solution: Solution) -> Solution:
+    def step(i: Array, solution: Fields) -> Fields:
         chosen = lax.dynamic_slice_in_dim(queue, i * size, size)
         changed = lax.optimization_barrier(change(chosen, solution))
-        updated = {name: getattr(solution, name).at[chosen].set(new, mode="drop") for name, new in changed.items()}
-        return solution._replace(**updated)
+        return solution | {name: solution[name].at[chosen].set(new, mode="drop") for name, new in changed.items()}
 
     return lax.fori_loop(np.int32(0), (count + size - 1) // size, step, solution)
 
 
-def take(a: Array, batch: tuple[int, ...], fits: Int[Array, " size"]) -> Array:
-    """These fits of the flat batch, from an array whose leading axes broadcast to it. What all share stays one copy."""
-    own = a.shape[: len(batch)]
-    flat = a.reshape(math.prod(own), *a.shape[len(batch) :])
-    if len(flat) == 1:
-        return flat
-    if own != batch:
-        fits = jnp.ravel_multi_index(jnp.unravel_index(fits, batch), own, mode="clip").astype(jnp.int32)
-    return jnp.take(flat, fits, 0, mode="clip")
-
-
-def window(a: Array, batch: tuple[int, ...], start: Array, size: int, column: int | None = None) -> Array:
-    """`take` for consecutive fits, and perhaps for only one column of X."""
+def window(a: Array, batch: tuple[int, ...], start: Array, size: int) -> Array:
+    """`take` for consecutive fits."""
     if a.shape[: len(batch)] != batch:
-        part = take(a, batch, start + jnp.arange(size, dtype=jnp.int32))
-        return part if column is None else part[..., column : column + 1]
+        return take(jnp, a, batch, start + position(size))
     flat = a.reshape(math.prod(batch), *a.shape[len(batch) :])
-    corner = [jnp.asarray(i, jnp.int32) for i in (start, 0, column or 0)[: flat.ndim]]
-    sizes = (size, *flat.shape[1:]) if column is None else (size, flat.shape[1], 1)
-    return lax.dynamic_slice(flat, corner, sizes, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(flat, start, size, allow_negative_indices=False)
 
 
 def block_count(n: int, block_rows: int) -> int:

@@ -24,7 +24,7 @@ from jaxols.backends.selection import GPU_THREADS
 from jaxols.backends.sums import Summer
 from jaxols.backends.unroll import Entries
 from jaxols.core.pair import Pair, rounded
-from jaxols.core.passes import Pass, Products, Reduction, map_reductions, sample_rows
+from jaxols.core.passes import Pass, map_reductions, of_one_row, sample_rows
 from jaxols.core.rows import Plan, Rows
 
 _TILE_BYTES = 640  # for each thread; measured best on an H100
@@ -85,7 +85,7 @@ class _Sums:
     def __init__(self, reading: Pass, plan: Plan, rows: Rows, constants: Any) -> None:
         row = jax.tree.map(lambda a: graph.given(a.shape[2:], a.dtype, Level.VARYING), rows)
         terms = _trace(lambda row, constants: reading.terms(plan, row, constants), row, constants)
-        values = _trace(functools.partial(map_reductions, _value), terms)
+        values = _trace(functools.partial(map_reductions, of_one_row), terms)
         self.row: list[Node] = jax.tree.leaves(row)
         self.totals = jax.tree.map(lambda a: graph.given(a.shape, a.dtype, Level.VARYING), values)
         self._values: list[Node] = jax.tree.leaves(values)
@@ -189,15 +189,6 @@ def _per_thread(
 
 def _trace(function: Callable[..., Any], *arguments: Any) -> Any:
     return graph.trace(function, *arguments, routines=unroll.ROUTINES)
-
-
-def _value(term: Reduction) -> Array:
-    """One row's part of a sum."""
-    return (
-        jnp.expand_dims(term.left, range(-term.right.ndim, 0)) * term.right
-        if isinstance(term, Products)
-        else term.value
-    )
 
 
 def _row(refs: Sequence[Any], nodes: Sequence[Node], row: Any) -> list[Entries]:

@@ -6,7 +6,7 @@
 | constant, iota | known values |
 | view | any broadcast, slice or transpose of a node that is not itself a view |
 | copy, and JAX's elementwise primitives | operands have the node's shape |
-| reduce, concatenate, dynamic_slice, scan, and routines | their values are the nodes in `results` |
+| reduce, concatenate, dynamic_slice, scan, while, and routines | their values are the nodes in `results` |
 """
 
 from __future__ import annotations
@@ -68,6 +68,7 @@ Routines = Mapping[str, Callable[..., Sequence[Node]] | None]
 """Jitted functions by name, each with what stands in for it. One with None becomes a node of that name."""
 
 _COPIES = ("copy", "copy_p", "optimization_barrier", "stop_gradient")
+_CALLS = ("jit", "custom_jvp_call", "custom_vmap_call")
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min", "reduce_and": "and", "reduce_or": "or"}
 _IDENTITIES = {"add": 0, "max": -np.inf, "min": np.inf, "and": True, "or": False}
 
@@ -179,8 +180,8 @@ def _nodes(equation: Any, inputs: list[Node], routines: Routines) -> Sequence[No
     if name in routines:
         stand_in = routines[name]
         return _composite(name, inputs, results) if stand_in is None else stand_in(*inputs)
-    if op in ("jit", "custom_jvp_call"):
-        return _inline(params.get("jaxpr") or params["call_jaxpr"], inputs, routines)
+    if op in _CALLS:
+        return _inline(next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), inputs, routines)
     if op in _COPIES or (op == "convert_element_type" and inputs[0].dtype == dtype):
         return inputs
     if op == "iota":
@@ -203,6 +204,14 @@ def _nodes(equation: Any, inputs: list[Node], routines: Routines) -> Sequence[No
         return _dot(inputs[0], inputs[1], *params["dimension_numbers"])
     if op == "scan":
         return _scan(inputs, results, params, routines)
+    if op == "cond":  # both branches are computed, as under vmap
+        is_second = elementwise("ne", inputs[0], constant(0, inputs[0].dtype), dtype=bool)
+        branches = zip(*(_inline(branch, inputs[1:], routines) for branch in params["branches"]), strict=True)
+        return [elementwise("select_n", view(is_second, a.shape, []), a, b) for a, b in branches]
+    if op == "pad":
+        return [_padded(inputs[0], inputs[1], params["padding_config"])]
+    if op == "while":
+        return _while(inputs, results, params, routines)
     if op == "dynamic_slice":
         return _composite(op, inputs, results)
     return [elementwise(op, *inputs, dtype=dtype, primitive=equation.primitive, options=params)]
@@ -244,6 +253,17 @@ def _joined(parts: Sequence[Node], axis: int, result: Any) -> Sequence[Node]:
     return _composite("concatenate", [copy(a, level) for a in parts], [result], axis=axis)
 
 
+def _padded(node: Node, value: Node, margins: Sequence[tuple[int, int, int]]) -> Node:
+    for axis, (before, after, between) in enumerate(margins):
+        if between or min(before, after) < 0:
+            raise NotImplementedError("A kernel pads only at the ends.")
+        if before or after:
+            sizes = before, after, before + node.shape[axis] + after
+            first, last, whole = (view(value, (*node.shape[:axis], n, *node.shape[axis + 1 :]), []) for n in sizes)
+            (node,) = _joined([part for part in (first, node, last) if part.shape[axis]], axis, whole)
+    return node
+
+
 def _reduced(op: str, node: Node, axes: Sequence[int], **params: Any) -> Sequence[Node]:
     start = _IDENTITIES[op]
     if jnp.issubdtype(node.dtype, jnp.integer) and op in ("max", "min"):
@@ -256,6 +276,12 @@ def _reduced(op: str, node: Node, axes: Sequence[int], **params: Any) -> Sequenc
 
 def _dot(left: Node, right: Node, summed: Sequence[Sequence[int]], batched: Sequence[Sequence[int]]) -> Sequence[Node]:
     """The sum over the last axis of a product, which may be fused."""
+    if not summed[0] and not batched[0]:  # an outer product
+        shape = left.shape + right.shape
+        axes = [Axis(i) for i in range(len(shape))]
+        return [
+            elementwise("mul", view(left, shape, axes[: len(left.shape)]), view(right, shape, axes[len(left.shape) :]))
+        ]
     if len(summed[0]) != 1 or batched[0]:
         raise NotImplementedError("A kernel multiplies only matrices and vectors.")
     (i,), (j,) = summed
@@ -277,3 +303,14 @@ def _scan(inputs: list[Node], results: list[Any], params: Mapping[str, Any], rou
     body = Body(arguments, _inline(closed, [*inputs[:fixed], *arguments], routines))
     steps = range(params["length"])[:: -1 if params["reverse"] else 1]
     return _composite("scan", inputs, results, body=body, fixed=fixed, carried=carried, steps=steps)
+
+
+def _while(inputs: list[Node], results: list[Any], params: Mapping[str, Any], routines: Routines) -> Sequence[Node]:
+    """It goes on while the test holds in any lane. The body leaves the carry of the other lanes as it is."""
+    level, fixed = max(Level.SHARED, *(a.level for a in inputs)), len(inputs) - len(results)
+    tested = len(params["cond_jaxpr"].jaxpr.invars) - len(results)
+    arguments = [given(a.shape, a.dtype, level) for a in inputs[fixed:]]
+    (test,) = _inline(params["cond_jaxpr"], [*inputs[:tested], *arguments], routines)
+    new = _inline(params["body_jaxpr"], [*inputs[tested:fixed], *arguments], routines)
+    returns = [elementwise("select_n", view(test, a.shape, []), a, b) for a, b in zip(arguments, new, strict=True)]
+    return _composite("while", inputs, results, test=test, body=Body(arguments, returns), fixed=fixed)

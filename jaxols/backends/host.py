@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxols.arrays import inputs, staging
+from jaxols.arrays import inputs
 from jaxols.backends import selection, streaming, unstable
 from jaxols.backends.cpu import ladder
 from jaxols.backends.xla import Target
@@ -43,7 +43,7 @@ def whole(solution: Solution | Deferred) -> Solution:
 
 def solve(problem: Problem, plan: Plan) -> Solution:
     """Solve a batch of NumPy arrays that has fits and rows."""
-    platform = staging.platform()
+    platform = selection.platform()
     if platform == "cpu" and selection.has_cpu_kernels():
         return ladder.solve(problem, plan)
     with inputs.Scope(plan.dtype):
@@ -53,9 +53,14 @@ def solve(problem: Problem, plan: Plan) -> Solution:
 def solve_in_place(problem: Problem, plan: Plan) -> Deferred | None:
     """The same if some are JAX arrays, or None unless they all lie on one CPU device and there are kernels."""
     arrays, structure = jax.tree_util.tree_flatten(problem)
-    placements = [unstable.placement(a) for a in arrays if not isinstance(a, np.ndarray | np.generic)]
-    placement, *others = [own for own in placements if own.committed] or placements
-    is_alike = all(own.devices == placement.devices for own in others)
-    if not (is_alike and placement.is_one_cpu and selection.has_cpu_kernels()):
+    if (placement := common_cpu([a for a in arrays if not isinstance(a, np.ndarray | np.generic)])) is None:
         return None
     return Deferred(ladder.solve(jax.tree.unflatten(structure, map(np.asanyarray, arrays)), plan), placement)
+
+
+def common_cpu(arrays: list[Array]) -> unstable.Placement | None:
+    """The one CPU device on which these all lie, if there is one and kernels can read them there."""
+    placements = list(map(unstable.placement, arrays))
+    placement, *others = [own for own in placements if own.committed] or placements
+    is_alike = all(own.devices == placement.devices for own in others)
+    return placement if is_alike and placement.is_one_cpu and selection.has_cpu_kernels() else None

@@ -1,4 +1,4 @@
-"""The solver, and any single pass, as a JAX operation: vmap widens it, and it is compiled for where it runs."""
+"""The solver, and any other job, as a JAX operation: vmap widens it, and it is compiled for where it runs."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ import numpy as np
 from jax import Array
 from jax.interpreters import mlir
 
-from jaxols.arrays import staging
 from jaxols.backends import host, selection, sharding, unstable, xla
-from jaxols.backends.cpu import ffi, ladder, launch
-from jaxols.backends.cpu.calls import Batch
+from jaxols.backends.cpu import ffi, ladder
+from jaxols.backends.eager import Eager
+from jaxols.backends.staged import Staged
 from jaxols.backends.xla import Target
-from jaxols.core.passes import Pass, by_name
-from jaxols.core.rows import Plan, Problem, Rows, broadcast_shapes
+from jaxols.core.backend import Job
+from jaxols.core.passes import by_name
+from jaxols.core.rows import Plan, Problem
 from jaxols.solve.solution import COEF_FIELDS, Solution, shapes
 
 
 def solve(problem: Problem, plan: Plan) -> Solution:
-    """Solve a batch of JAX arrays that has fits and rows. It has no derivative: see `derivatives.implicit`."""
+    """Solve a batch of JAX arrays that has fits and rows. It has no derivative: see `derivatives.design`."""
     if (layout := sharding.layout(problem.rows)) is not None:
         return _solve_on_each_device(sharding.placed(problem, layout), plan, layout)
     arrays = jax.tree.leaves(problem)
@@ -35,12 +36,17 @@ def solve(problem: Problem, plan: Plan) -> Solution:
         return host.whole(solution)
     model = next((a for a in arrays if a.committed), arrays[0])
     with jax.core.eval_context():
-        return xla.solve_now(problem, plan, Target.of(staging.platform(model)))
+        return xla.solve_now(problem, plan, Target.of(selection.platform(model)))
 
 
-def run(reading: Pass, plan: Any, rows: Rows | None, given: Any, columns: int) -> Any:
-    """One pass over a batch with one axis, inside a compiled program."""
-    return _bind(_Run(reading, plan, columns), (rows, given), 1)
+def run(job: Job, operands: Any, ndim: int) -> Any:
+    """A job on JAX arrays. It has no derivative."""
+    return _bind(_Run(job), operands, ndim)
+
+
+def job_shapes(job: Job, operands: Any, ndim: int) -> Any:
+    with jax.enable_x64(any(a.dtype.itemsize == 8 for a in jax.tree.leaves(operands))):
+        return _sketch.eval_shape(job, operands, ndim)
 
 
 def result_shapes(problem: Problem, plan: Plan) -> Solution:
@@ -72,29 +78,28 @@ class _Solve:
 
 @dataclass(frozen=True)
 class _Run:
-    reading: Pass
-    plan: Any
-    columns: int
+    job: Job
     row_axes: tuple = ()
 
     def shapes(self, operands: Any, ndim: int) -> Any:
-        with jax.enable_x64(any(a.dtype.itemsize == 8 for a in jax.tree.leaves(operands))):
-            return _jitted_run.eval_shape(self, operands, ndim, Target("other"))
+        return job_shapes(self.job, operands, ndim)
 
     def in_xla(self, operands: Any, ndim: int, target: Target) -> Any:
-        rows, given = jax.lax.optimization_barrier(operands)
-        return xla.run(self.reading, self.plan, rows, given, ndim, target)
+        return self.job(Staged(target), jax.lax.optimization_barrier(operands), ndim)
 
     def in_kernels(self, operands: Any, ndim: int, out: Mapping[str, np.ndarray]) -> None:
-        batch = Batch(broadcast_shapes(*(a.shape[:ndim] for a in jax.tree.leaves(operands))), self.columns)
-        rows, given = operands
-        launch.run(self.reading, self.plan, rows, given, batch, reuse=out)
+        results = by_name(self.job(Eager(out), operands, ndim))
+        for name, target in out.items():
+            if results[name] is not target:
+                np.copyto(target, results[name])
 
     def giving(self, names: tuple[str, ...]) -> _Run:
         return self
 
 
-_jitted_run = jax.jit(_Run.in_xla, static_argnums=(0, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _sketch(job: Job, operands: Any, ndim: int) -> Any:
+    return job(Staged(Target("other"), is_sketch=True), operands, ndim)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import Any
 
 import jax
 
@@ -12,6 +13,14 @@ GPU_THREADS = 128
 """In a block of the GPU kernel, each with one fit or one block of rows."""
 
 _GPU_COLUMNS = 8  # a thread's registers hold the sums of no more
+
+
+def platform(array: Any = None) -> str:
+    """Where an array is computed. For host arrays and during a trace, that is JAX's default device."""
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        return next(iter(array.devices())).platform
+    device = jax.config.jax_default_device
+    return jax.default_backend() if device is None else device if isinstance(device, str) else device.platform
 
 
 def kernels_allowed() -> bool:

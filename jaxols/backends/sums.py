@@ -14,7 +14,6 @@ from jaxols.backends.chunks import block_count
 from jaxols.core.matrices import einsum
 from jaxols.core.pair import Pair, exponent_above, grid_bits, power_of_two, rounded, two_sum, widened
 from jaxols.core.passes import Greatest, Products, Reduction, map_reductions, merge
-from jaxols.core.rows import Rows
 from jaxols.moments.double_word import BLOCK_ROWS
 
 _FUSED = 10  # up to so many columns, XLA fuses products and sums, where it would store the factors of a matrix product
@@ -23,16 +22,16 @@ _FUSED = 10  # up to so many columns, XLA fuses products and sums, where it woul
 class Summer:
     """Sums terms(row) over rows, in blocks. While blocks are merged, all sums of floats are Pairs."""
 
-    def __init__(self, terms: Callable[[Rows], Any], rows: Rows, block_rows: int) -> None:
+    def __init__(self, terms: Callable[[Any], Any], rows: Any, block_rows: int) -> None:
         self._terms = jax.jit(terms)
         row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows)
         self._model = self._terms.eval_shape(row)
         reductions = jax.tree.leaves(self._model, lambda term: isinstance(term, Reduction))
         self.block_rows = BLOCK_ROWS if any(map(_is_pair, reductions)) else block_rows
 
-    def of_rows(self, rows: Rows, slab_elements: int) -> Any:
+    def of_rows(self, rows: Any, slab_elements: int) -> Any:
         """A slab of so many elements at a time."""
-        _, n, p = rows.shape
+        n, p = len(jax.tree.leaves(rows)[0]), max(a.size for a in jax.tree.leaves(self._model))
         slab_blocks = max(slab_elements // ((p + 2) * (self.block_rows + p)), 1)
         slabs = math.ceil(n / (slab_blocks * self.block_rows))
         blocks = block_count(n // slabs, self.block_rows)

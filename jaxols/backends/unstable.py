@@ -42,6 +42,15 @@ def define_dead_code(primitive: Primitive, narrowed: Callable[..., dict[str, Any
     partial_eval.dce_rules[primitive] = rule
 
 
+@jax.custom_jvp
+def barrier(operands: Any) -> Any:
+    """`lax.optimization_barrier`, whose own transpose fails on JAX 0.11.2 to 0.12.1."""
+    return jax.lax.optimization_barrier(operands)
+
+
+barrier.defjvp(lambda primals, tangents: (barrier(*primals), tangents[0]), symbolic_zeros=True)
+
+
 def is_for_export(context: Any) -> bool:
     """Whether a program is being lowered by `jax.export`, to run in a process that may have no jaxols."""
     return bool(context.module_context.lowering_parameters.for_export)

@@ -11,10 +11,13 @@ from jax import Array, lax
 
 from jaxols.backends import chunks, selection
 from jaxols.backends.sums import Summer
+from jaxols.core.backend import take, where_wanted
+from jaxols.core.matrices import position
 from jaxols.core.passes import Pass, sample_rows
 from jaxols.core.rows import Plan, Problem, Rows
+from jaxols.core.tables import batched, is_shared
 from jaxols.solve import stages
-from jaxols.solve.solution import Fields, Solution, Stage
+from jaxols.solve.solution import Fields, Solution, Stage, fields
 
 
 class Target(NamedTuple):
@@ -49,16 +52,24 @@ def solve_staged(problem: Problem, plan: Plan, target: Target) -> Solution:
     return solution
 
 
-def run(reading: Pass, plan: Any, rows: Rows | None, given: Any, ndim: int, target: Target) -> Any:
-    """The results of a pass, for arrays with so many batch axes. What the fits share is computed once."""
-    fits = 1 if rows is None else rows.shape[0]
+def run(reading: Pass, plan: Any, rows: Any, given: Any, ndim: int, target: Target, most: int | None = None) -> Any:
+    """The results of a pass, for arrays with so many batch axes. What the fits share is computed once.
 
-    def one_fit(rows: Rows | None, given: Any) -> Any:
+    A Source needs most, a bound on its lengths.
+    """
+    fits = max(math.prod(a.shape[:ndim]) for a in batched((rows, given)))
+
+    def one_fit(rows: Any, given: Any) -> Any:
         if rows is None:
             return reading.finish(plan, None, None, given)
-        constants = reading.prepare(plan, _sample(rows, target), given)
-        summer = Summer(lambda row: reading.terms(plan, row, constants), rows, plan.block_rows)
-        totals = summer.of_rows(rows, 2 * chunks.chunk_elements(target.platform) // fits)
+        items: Any
+        if isinstance(rows, Rows):
+            sample, items, row_of = _sample(rows, target), rows, lambda row: row
+        else:
+            sample, items, row_of = rows.sample(), position(max(most or 0, 1)), rows.at
+        constants = reading.prepare(plan, sample, given)
+        summer = Summer(lambda item: reading.terms(plan, row_of(item), constants), items, plan.block_rows)
+        totals = summer.of_rows(items, 2 * chunks.chunk_elements(target.platform) // fits)
         if target.row_axes:
             totals = summer.of_blocks(lax.all_gather(totals, target.row_axes))
         return reading.finish(plan, summer.finished(totals), constants, given)
@@ -72,11 +83,11 @@ def over_batch(function: Callable[..., Any], ndim: int) -> Callable[..., Any]:
         return function
 
     def mapped(*operands: Any) -> Any:
-        arrays, structure = jax.tree.flatten(operands)
-        size = next((len(a) for a in arrays if len(a) != 1), 1)
-        axes = [0 if len(a) == size else None for a in arrays]
+        arrays, structure = jax.tree.flatten(operands, is_shared)
+        size = next((len(a) for a in batched(arrays) if len(a) != 1), 1)
+        axes = [None if is_shared(a) or len(a) != size else 0 for a in arrays]
         inner = jax.vmap(lambda *arrays: over_batch(function, ndim - 1)(*jax.tree.unflatten(structure, arrays)), axes)
-        return inner(*(a if axis == 0 else a[0] for a, axis in zip(arrays, axes, strict=True)))
+        return inner(*(a if axis == 0 or is_shared(a) else a[0] for a, axis in zip(arrays, axes, strict=True)))
 
     return mapped
 
@@ -122,22 +133,20 @@ def _again(solution: Solution, problem: Problem, plan: Plan, target: Target, sta
     def for_all_responses() -> Solution:
         """The passes of the stage are in one `vmap`, which can then tell what depends on the design alone."""
         changed = over_batch(functools.partial(changes, ndim=0), len(batch))(problem, solution)
-        masks = {name: jnp.expand_dims(wanted, range(len(batch), new.ndim)) for name, new in changed.items()}
         return solution._replace(
-            **{name: jnp.where(masks[name], new, getattr(solution, name)) for name, new in changed.items()}
+            **where_wanted(jnp, wanted, changed, {name: getattr(solution, name) for name in changed})
         )
 
-    def for_chosen(chosen: Array, flat: Solution) -> Fields:
+    def for_chosen(chosen: Array, flat: Fields) -> Fields:
         # The barrier keeps XLA from running the work on shared arrays before the loop, whether needed or not.
         whole, chosen = lax.optimization_barrier((problem, chosen))
-        own = jax.tree.map(lambda a: chunks.take(a, batch, chosen), whole)
-        return changes(own, jax.tree.map(lambda a: chunks.take(a, (wanted.size,), chosen), flat), 1)
+        return changes(take(jnp, whole, batch, chosen), Solution(**take(jnp, flat, (wanted.size,), chosen)), 1)
 
     if plan.shared and stage == Stage.DOUBLE_WORD:  # refinement factors nothing
         return lax.cond(wanted.any(), for_all_responses, lambda: solution)
     size = chunks.chunk_size(wanted.size, 2 * (p + 2) * (p + 2 + n), target.platform)
-    flat = chunks.revisit(jax.tree.map(lambda a: _flat(a, batch), solution), wanted.ravel(), size, for_chosen)
-    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), flat)
+    flat = chunks.revisit(jax.tree.map(lambda a: _flat(a, batch), fields(solution)), wanted.ravel(), size, for_chosen)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), Solution(**flat))
 
 
 def _flat(a: Array, batch: tuple[int, ...]) -> Array:

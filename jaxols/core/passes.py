@@ -63,6 +63,13 @@ def map_reductions(function: Callable[..., Any], terms: Any, *others: Any) -> An
     return jax.tree.map(function, terms, *others, is_leaf=lambda term: isinstance(term, Reduction))
 
 
+def of_one_row(term: Reduction) -> Array:
+    """Its part of a total of plain numbers."""
+    if isinstance(term, Products):
+        return jnp.expand_dims(term.left, range(-term.right.ndim, 0)) * term.right
+    return term.value
+
+
 def nothing(*_: Any) -> None:
     """Stands in for a function that a pass has no use for. With it as terms, the pass needs no rows."""
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Shaped
+from jaxtyping import Bool, Float, Shaped
 
 broadcast_shapes = functools.lru_cache(np.broadcast_shapes)
 
@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     input_eps: float  # of X
     shared: bool = False  # whether each response is taken to have all the rows of its design
     coef_only: bool = False  # whether nothing is read that depends on the residuals or on the covariance
+    differentiated: bool = False  # whether the sums serve a derivative
 
     @staticmethod
     @functools.cache
@@ -44,6 +45,8 @@ class Rows(NamedTuple):
     X: Shaped[Array, "*#batch n p"]
     y: Shaped[Array, "*#batch n"]
     weights: Shaped[Array, "*#batch n"] | None = None
+    present: Bool[Array, ""] | None = None  # of a row of a range: whether it lies within it
+    fade: Float[Array, ""] | None = None  # and by what factor it has faded
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -70,7 +73,7 @@ class Problem(NamedTuple):
     @property
     def design_shape(self) -> tuple[int, ...]:
         """The batch shape of all that decides the matrix to factor. It is 1 along axes of responses that share one."""
-        X, _, weights = self.rows
+        X, weights = self.rows.X, self.rows.weights
         return broadcast_shapes(
             X.shape[:-2], () if weights is None else weights.shape[:-1], () if self.ridge is None else self.ridge.shape
         )

@@ -1,100 +1,137 @@
-"""The rows of solved fits, cleaned and shifted, for work that goes over them again: derivatives and inference."""
+"""The `Change` of a batch straight from its rows. That keeps the residuals' digits, and copies no shared design."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxols.core.matrices import einsum
+from jaxols.backends import primitive, sharding
+from jaxols.core.branching import everywhere
+from jaxols.core.matrices import einsum, nonzero
 from jaxols.core.pair import minus
-from jaxols.core.rows import Rows
-from jaxols.solve.solution import Solution, full_root, is_solved
+from jaxols.core.rows import Plan, Problem, Rows
+from jaxols.derivatives import implicit
+from jaxols.derivatives.implicit import Basis, Change, root_about
+from jaxols.moments.moments import is_used
+from jaxols.solve.solution import Fields, Solution, is_solved
+from jaxols.solve.stages import sharing_axes
 
 
 class Design(NamedTuple):
-    """Every value is finite, and masked before any arithmetic, so that no NaN reaches a gradient.
+    """The rows of solved fits. All is finite, and masked before any arithmetic, so that no NaN reaches a gradient.
 
-    Z has an origin of its own, with X's batch shape, so that a shared design is not copied for each fit.
+    The basis has an origin with X's batch shape, so that a shared design is not copied for each fit.
     """
 
     Z: Float[Array, "*#batch n k"]
     y: Float[Array, "*batch n"]  # less its origin
     weight: Float[Array, "*batch n"]  # zero in rows that are left out
     known: Bool[Array, "*batch n"]  # rows with finite values, even if their weight is zero
-    known_x: Bool[Array, "*#batch n p"]
-    coef: Float[Array, "*batch k"]  # of y on Z
-    root: Float[Array, "*batch k k"]  # of the inverse of Z'WZ; zero in columns that are not kept
-    origin: Float[Array, "*#batch p"]
-    to_stored: Float[Array, "*batch p"]  # the solution's origin less this one
+    basis: Basis
 
     @classmethod
     def of(cls, solution: Solution, rows: Rows) -> Design:
-        good, (stored, y_origin) = is_solved(solution), lax.stop_gradient((solution.x_origin, solution.y_origin))
-        origin = stored
+        good, (origin, y_origin) = is_solved(solution), lax.stop_gradient((solution.x_origin, solution.y_origin))
         if shared := tuple(i for i, size in enumerate(good.shape) if rows.X.shape[i] < size):
             origin = jnp.where(good[..., None], origin, -np.inf).max(shared, keepdims=True)
             origin = jnp.where(origin > -np.inf, origin, 0)
-        known_x = jnp.isfinite(rows.X)
-        known = known_x.all(-1) & jnp.isfinite(rows.y) & good[..., None]
-        weight = jnp.ones((), stored.dtype)
-        if rows.weights is not None:
-            known, weight = known & jnp.isfinite(rows.weights), rows.weights.astype(stored.dtype)
-        Z = jnp.where(known_x, minus(rows.X, origin[..., None, :]), 0)
-        if solution.coef.shape[-1] > Z.shape[-1]:
-            Z = jnp.pad(Z, [(0, 0)] * (Z.ndim - 1) + [(1, 0)], constant_values=1)
-        move = origin - stored
-        return cls(
-            Z=Z,
-            y=jnp.where(known, minus(rows.y, y_origin[..., None]), 0),
-            weight=jnp.where(known, weight, 0),
-            known=known,
-            known_x=known_x,
-            coef=moved(solution.shifted_coef[..., None], move)[..., 0],
-            root=root_about(solution.root, solution.kept, stored, origin),
-            origin=origin,
-            to_stored=-move,
-        )
+        plan = solution.plan()._replace(differentiated=True)
+        known = is_used(plan, rows) & good[..., None]
+        weight = jnp.ones((), origin.dtype) if rows.weights is None else rows.weights.astype(origin.dtype)
+        Z = _after_ones(jnp.where(jnp.isfinite(rows.X), minus(rows.X, origin[..., None, :]), 0), plan.intercept, 1)
+        y = jnp.where(known, minus(rows.y, y_origin[..., None]), 0)
+        return cls(Z, y, jnp.where(known, weight, 0), known, Basis.of(solution, origin))
 
     def residuals(self) -> Float[Array, "*batch n"]:
-        return jnp.where(self.known, self.y - einsum("...nk,...k->...n", self.Z, self.coef), 0)
+        return jnp.where(self.known, self.y - einsum("...nk,...k->...n", self.Z, self.basis.coef), 0)
 
     def orthonormal(self) -> Float[Array, "*batch n k"]:
         """The design in the basis in which its weighted Gram matrix is the identity."""
-        return jnp.where(self.known[..., None], einsum("...nk,...kj->...nj", self.Z, self.root), 0)
-
-    def tangents(self, d_rows: Rows) -> tuple[Array | None, Array, Array | None]:
-        """The changes in Z, y and weight that these changes in the rows make. None stands for no change."""
-        dX, dy, dw = (None if d is None else d.astype(self.y.dtype) for d in d_rows)
-        intercept = self.Z.shape[-1] - self.known_x.shape[-1]
-        return (
-            None
-            if dX is None
-            else jnp.pad(jnp.where(self.known_x, dX, 0), [(0, 0)] * (dX.ndim - 1) + [(intercept, 0)]),
-            jnp.zeros_like(self.y) if dy is None else jnp.where(self.known, dy, 0),
-            None if dw is None else jnp.where(self.known, dw, 0),
-        )
-
-    def raw(self, columns: Float[Array, "*batch k m"]) -> Array:
-        """Columns of coefficients on Z, as coefficients on [1, X]."""
-        return moved(columns, -self.origin)
-
-    def stored(self, columns: Float[Array, "*batch k m"]) -> Array:
-        """Columns of coefficients on Z, about the solution's origin."""
-        return moved(columns, self.to_stored)
+        return jnp.where(self.known[..., None], einsum("...nk,...kj->...nj", self.Z, self.basis.root), 0)
 
 
-def root_about(packed: Array, kept: Array, x_origin: Array, origin: Array) -> Float[Array, "*batch k k"]:
-    """A solution's root without its null vectors, for columns that are shifted by another origin."""
-    return moved(jnp.where(kept[..., None, :], full_root(packed), 0), origin - lax.stop_gradient(x_origin))
+def solve(problem: Problem, plan: Plan) -> Solution:
+    """Solve a batch, differentiably to any order. Fits without estimates, and rows left out, have derivative 0."""
+
+    def rule(problem: Problem, d_problem: Problem) -> tuple[Solution, Solution]:
+        solution = solve(problem, plan)
+        return solution, implicit.unmoved(solution)._replace(**_tangents(solution, problem, implicit.moving(d_problem)))
+
+    return implicit.with_rule(lambda problem: primitive.solve(problem, plan), rule)(problem)
 
 
-def moved(columns: Float[Array, "*batch k m"], by: Float[Array, "*batch p"]) -> Array:
-    """Columns of coefficients, once the origin has moved by so much. Only an intercept's row changes."""
-    if columns.shape[-2] == by.shape[-1]:
-        return columns
-    level = columns[..., :1, :] + (by[..., None] * columns[..., 1:, :]).sum(-2, keepdims=True)
-    return jnp.where(np.arange(columns.shape[-2])[:, None] > 0, columns, level)
+@jax.jit
+def _tangents(solution: Solution, problem: Problem, d_problem: Problem) -> Fields:
+    design = Design.of(solution, problem.rows)
+    change = _change(solution, design, problem.rows, d_problem.rows)
+    return implicit.tangents(
+        solution, design.basis, change, problem.ridge, d_problem.ridge, _solver(solution, problem, design)
+    )
+
+
+def _change(solution: Solution, design: Design, rows: Rows, d_rows: Rows) -> Change:
+    Z, y, w, known, basis = design
+    dZ, dy, dw = (None if d is None else d.astype(y.dtype) for d in d_rows[:3])
+    dZ = None if dZ is None else _after_ones(jnp.where(jnp.isfinite(rows.X), dZ, 0), Z.shape[-1] > dZ.shape[-1], 0)
+    dy, dw = (
+        jnp.zeros_like(y) if dy is None else jnp.where(known, dy, 0),
+        None if dw is None else jnp.where(known, dw, 0),
+    )
+
+    r, dr = design.residuals(), dy if dZ is None else dy - einsum("...nk,...k->...n", dZ, basis.coef)
+    gradient = einsum("...nk,...n->...k", Z, w * dr if dw is None else w * dr + dw * r)
+    if dZ is not None:
+        gradient += einsum("...nk,...n->...k", dZ, w * r)
+
+    def d_norm(e: Array, de: Array, norm: Array) -> Array:
+        unit = jnp.where(norm[..., None] > 0, e / nonzero(norm)[..., None], 0)
+        return (unit * (w * de if dw is None else w * de + dw * e / 2)).sum(-1)
+
+    d_gram = None
+    if dZ is not None or dw is not None:
+        Q = design.orthonormal()
+        half = jnp.zeros_like(Q) if dw is None else dw[..., None] / 2 * Q
+        if dZ is not None:
+            half += w[..., None] * einsum("...nk,...kj->...nj", dZ, basis.root)
+        d_gram = einsum("...ni,...nj->...ij", Q, half)
+        d_gram += d_gram.mT
+
+    mean = jnp.where(solution.centred, (w * y).sum(-1) / nonzero(w.sum(-1)), 0)
+    norms = d_norm(r, dr, solution.residual_norm), d_norm(y - mean[..., None], dy, solution.total_norm)
+    return Change(gradient, *norms, d_gram, None if dw is None else jnp.where(w > 0, dw / nonzero(w), 0).sum(-1))
+
+
+def _solver(solution: Solution, problem: Problem, design: Design) -> Any:
+    """What applies (Z'WZ + P)^-1: each solution's own root or, if all responses have their design's rows, one."""
+    rows, basis, p = problem.rows, design.basis, problem.rows.shape[2]
+    axes = sharing_axes(problem.batch_shape, problem.design_shape, p)
+    if not axes or sharding.is_split(solution.nobs):
+        return basis.solve
+
+    of_design = is_used(solution.plan()._replace(shared=True), rows)
+    is_complete = is_solved(solution) & (solution.nobs == of_design.sum(-1))
+    first = tuple(slice(1 if axis in axes else None) for axis in range(is_complete.ndim))
+    parts = solution.root, solution.kept, solution.x_origin  # any other field would be kept alive
+
+    def by_root(parts: Any, target: Array) -> Array:
+        return Basis(None, root_about(*parts, basis.origin), None).solve(target)  # type: ignore[arg-type,call-arg]
+
+    def inverse_times(_: Any, target: Array) -> Array:
+        common = [a[first] for a in parts]
+        return lax.cond(everywhere(is_complete), lambda: by_root(common, target), lambda: by_root(parts, target))
+
+    def times(v: Array) -> Array:
+        product = einsum("...nk,...n->...k", design.Z, design.weight * einsum("...nk,...k->...n", design.Z, v))
+        is_slope = np.arange(v.shape[-1]) >= v.shape[-1] - p
+        return product if problem.ridge is None else product + problem.ridge[..., None] * is_slope * v
+
+    return lambda target: lax.custom_linear_solve(times, target, inverse_times, symmetric=True)
+
+
+def _after_ones(X: Array, intercept: bool, value: float) -> Array:
+    return jnp.concatenate([jnp.full((*X.shape[:-1], 1), value, X.dtype), X], -1) if intercept else X

@@ -1,7 +1,14 @@
-"""The solver's derivative, from differentiating the normal equations. Nothing is differentiated through the stages."""
+"""The one derivative of a solution, from differentiating its normal equations. Nothing goes through the stages.
+
+With G the Gram matrix, P the penalty and r the residuals, d(coef) = (G + P)^-1 (d(Z'Wr) - dP coef), where d(Z'Wr) is
+taken at fixed coefficients. That, and the rest of a `Change`, comes from the rows in `design.py`, or from moments.
+"""
+
+from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,127 +17,198 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
-from jaxols.backends import primitive, sharding
-from jaxols.core.branching import everywhere
-from jaxols.core.matrices import einsum
-from jaxols.core.rows import Plan, Problem
-from jaxols.derivatives.design import Design, root_about
+from jaxols.core.matrices import einsum, nonzero
 from jaxols.derivatives.shield import shielded
-from jaxols.solve.solution import COEF_FIELDS, Solution, batch_first, batch_last, full_meat, is_solved, refreshed, upper
-from jaxols.solve.stages import sharing_axes
+from jaxols.moments.moments import Fading, Moments, Origin
+from jaxols.solve.solution import (
+    COEF_FIELDS,
+    Fields,
+    Solution,
+    batch_first,
+    batch_last,
+    full_meat,
+    full_root,
+    is_solved,
+    refreshed,
+    upper,
+)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def solve(problem: Problem, plan: Plan) -> Solution:
-    """Solve a batch, differentiably to any order. Fits without estimates, and rows left out, have derivative 0."""
-    return primitive.solve(problem, plan)
+class Basis(NamedTuple):
+    """A solution about an origin, which need not be its own."""
+
+    coef: Float[Array, "*batch k"]
+    root: Float[Array, "*batch k k"]  # zero in columns that are not kept
+    origin: Float[Array, "*#batch p"]
+
+    @classmethod
+    def of(cls, solution: Solution, origin: Array) -> Basis:
+        coef = moved(solution.shifted_coef[..., None], origin - lax.stop_gradient(solution.x_origin))[..., 0]
+        return cls(coef, root_about(solution.root, solution.kept, solution.x_origin, origin), origin)
+
+    def solve(self, target: Float[Array, "*batch k"]) -> Float[Array, "*batch k"]:
+        return einsum("...kj,...j->...k", self.root, einsum("...kj,...k->...j", self.root, target))
+
+    def turned(self, matrix: Float[Array, "*batch k k"]) -> Float[Array, "*batch k k"]:
+        return einsum("...ki,...kl,...lj->...ij", self.root, matrix, self.root)
 
 
-@functools.partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(plan: Plan, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Any, Any]:
-    solution = solve(*primals, plan)
-    change = jax.tree.map(lambda tangent: None if isinstance(tangent, SymbolicZero) else tangent, tangents[0])
-    unmoved = jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), solution)
-    return solution, unmoved._replace(**_tangents(solution, *primals, change))
+class Change(NamedTuple):
+    """How a fit's sums move, at fixed coefficients. Matrices are turned by the root, and None if they stay."""
+
+    gradient: Float[Array, "*batch k"]  # Z'Wr
+    residual_norm: Float[Array, "*batch"]
+    total_norm: Float[Array, "*batch"]
+    gram: Float[Array, "*batch k k"] | None
+    log_weight: Float[Array, "*batch"] | None
+    middle: Float[Array, "*batch k k"] | None = None  # of the covariance of rows that fade
+    effective_nobs: Float[Array, "*batch"] | None = None
+
+
+def with_rule(function: Callable[[Any], Any], rule: Callable[[Any, Any], tuple[Any, Any]]) -> Callable[[Any], Any]:
+    """function of one pytree, with rule(operands, tangents) for its derivative. Tangents may be symbolic zeros."""
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: rule(*primals, *tangents), symbolic_zeros=True)
+    return wrapped
+
+
+def jvp(function: Callable[[Any], Any], operands: Any, tangents: Any) -> tuple[Any, Any]:
+    """`jax.jvp`, by only those operands that move."""
+    leaves, structure = jax.tree.flatten(operands)
+    moving = {i: d for i, d in enumerate(jax.tree.leaves(tangents)) if _moves(d)}
+
+    def of_moving(moved: dict[int, Array]) -> Any:
+        return function(jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def moving(tangents: Any) -> Any:
+    """With None for what does not move."""
+    return jax.tree.map(lambda tangent: tangent if _moves(tangent) else None, tangents)
+
+
+def unmoved(results: Any) -> Any:
+    return jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), results)
+
+
+def by_moments(
+    solution: Solution,
+    moments_about: Callable[[Any, Origin], Moments],
+    data: Any,
+    d_data: Any,
+    ridge: Any,
+    d_ridge: Any,
+) -> Fields:
+    """The tangents, given the plain moments as a differentiable function of the data."""
+    origin = lax.stop_gradient(Origin(solution.x_origin, solution.y_origin))
+    origin = jax.tree.map(functools.partial(_if_solved, solution), origin)
+    sums = jvp(lambda data: moments_about(data, origin)._replace(nobs=None), data, d_data)  # type: ignore[arg-type]
+    return _by_moments(solution, *sums, origin.x, ridge, moving(d_ridge))
 
 
 @jax.jit
-def _tangents(solution: Solution, problem: Problem, change: Problem) -> dict[str, Array]:
-    """With r the residuals, d(coef) = (Z'WZ + P)^-1 (dZ'W r + Z'dW r + Z'W (dy - dZ coef) - dP coef)."""
-    design = Design.of(solution, problem.rows)
-    Z, w, y, coef = design.Z, design.weight, design.y, design.coef
-    r, dZ, dy, dw = design.residuals(), *design.tangents(change.rows)
-    is_slope = np.arange(coef.shape[-1]) >= coef.shape[-1] - problem.rows.shape[2]
-    d_penalty = None if change.ridge is None else change.ridge[..., None] * is_slope
+def _by_moments(solution: Solution, sums: Moments, d_sums: Moments, origin: Array, ridge: Any, d_ridge: Any) -> Fields:
+    sums, d = jax.tree.map(functools.partial(_if_solved, solution), (sums, d_sums))
+    basis, own = Basis.of(solution, origin), slice(sums.zz.shape[-1] - solution.coef.shape[-1], None)
+    gradient = d.zy[..., own] - einsum("...kj,...j->...k", d.zz[..., own, own], basis.coef)
+    mean = jnp.where(solution.centred, sums.zy[..., 0] / nonzero(sums.zz[..., 0, 0]), 0)
+    d_rss = d.yy - (basis.coef * (d.zy[..., own] + gradient)).sum(-1)
+    d_tss = d.yy - mean * (2 * d.zy[..., 0] - mean * d.zz[..., 0, 0])
 
-    dr = dy if dZ is None else dy - einsum("...nk,...k->...n", dZ, coef)  # at fixed coefficients
-    gradient = einsum("...nk,...n->...k", Z, w * dr if dw is None else w * dr + dw * r)
-    if dZ is not None:
-        gradient += einsum("...nk,...n->...k", dZ, w * r)
-    if d_penalty is not None:
-        gradient -= d_penalty * coef
-    d_coef = _solve_normal_equations(gradient, solution, problem, design, is_slope)
-    if problem.ridge is not None:  # without a penalty the residuals are least, so the coefficients may be held fixed
-        dr -= einsum("...nk,...k->...n", Z, d_coef)
+    # The norms and the weights of rows that fade are scaled by a gain, which moves too.
+    gain, d_gain = (1, 0) if sums.fading is None else jax.jvp(_gain, (sums.fading,), (d.fading,))
 
-    def d_norm(e: Array, de: Array, norm: Array) -> Array:
-        unit = jnp.where(norm[..., None] > 0, e / jnp.where(norm > 0, norm, 1)[..., None], 0)
-        return (unit * (w * de if dw is None else w * de + dw * e / 2)).sum(-1)
+    def d_norm(norm: Array, d_square: Array) -> Array:
+        return jnp.where(norm > 0, gain * d_square / nonzero(norm), 0) / 2 + norm * d_gain / nonzero(gain) / 2
 
-    total = w.sum(-1, keepdims=True)
-    mean = (w * y).sum(-1, keepdims=True) / jnp.where(total > 0, total, 1)
-    moved = {
-        "residual_norm": d_norm(r, dr, solution.residual_norm),
-        "total_norm": d_norm(y - jnp.where(solution.centred[..., None], mean, 0), dy, solution.total_norm),
-    }
-    if not (dZ is None and dw is None and d_penalty is None):
-        moved |= _factor_tangents(solution, design, dZ, dw, d_penalty)
+    d_log_weight = None if solution.log_weight is None else gain * d.log_weight + d_gain * sums.log_weight
+    norms = d_norm(solution.residual_norm, d_rss), d_norm(solution.total_norm, d_tss)
+    change = Change(gradient, *norms, basis.turned(d.zz[..., own, own]), d_log_weight)
+    if sums.fading is not None:
+        d_nobs = gain * d.fading.count + d_gain * sums.fading.count
+        change = change._replace(middle=basis.turned(d.fading.zz[..., own, own]), effective_nobs=d_nobs)
+    return tangents(solution, basis, change, ridge, d_ridge, basis.solve, gain)
 
-    def inference(moved: dict[str, Array]) -> dict[str, Array]:
-        result = batch_first(refreshed(batch_last(solution._replace(**moved))))
+
+def tangents(
+    solution: Solution, basis: Basis, change: Change, ridge: Any, d_ridge: Any, solve: Callable, gain: Any = 1
+) -> Fields:
+    """Those of the fields that move. solve applies the inverse of G + P. Fits without estimates have none."""
+    k, p = solution.coef.shape[-1], solution.x_origin.shape[-1]
+    penalty, d_penalty = (None if a is None else a[..., None] * (np.arange(k) >= k - p) for a in (ridge, d_ridge))
+    d_coef = solve(change.gradient if d_penalty is None else change.gradient - d_penalty * basis.coef)
+    to_stored = lax.stop_gradient(solution.x_origin) - basis.origin
+
+    d_norm, norm = change.residual_norm, solution.residual_norm
+    if penalty is not None:  # without one the residuals are least, so it does not matter how the coefficients move
+        penalty = jnp.where(is_solved(solution)[..., None], penalty, 0)
+        d_norm -= jnp.where(norm > 0, gain * (penalty * basis.coef / nonzero(norm)[..., None] * d_coef).sum(-1), 0)
+    d = {"residual_norm": d_norm, "total_norm": change.total_norm}
+    if change.gram is not None or d_penalty is not None:
+        d |= _factor_tangents(solution, basis, change, penalty, d_penalty, to_stored)
+
+    def inference(own: Fields) -> Fields:
+        result = batch_first(refreshed(batch_last(solution._replace(**own))))
         return {"stderr": result.stderr, "r2": result.r2}
 
-    moved |= jax.jvp(inference, ({name: getattr(solution, name) for name in moved},), (moved,))[1]
-    moved["coef"] = jnp.where(jnp.isnan(solution.coef), 0, design.raw(d_coef[..., None])[..., 0])
-    moved["shifted_coef"] = design.stored(d_coef[..., None])[..., 0]
-    if dw is not None:
-        moved["log_weight"] = jnp.where(w > 0, dw / jnp.where(w > 0, w, 1), 0).sum(-1)
-    return {name: shielded(tangent, solution, coef_only=name in COEF_FIELDS) for name, tangent in moved.items()}
-
-
-def _solve_normal_equations(
-    target: Float[Array, "*batch k"], solution: Solution, problem: Problem, design: Design, is_slope: np.ndarray
-) -> Float[Array, "*batch k"]:
-    """(Z'WZ + P)^-1 target, by the solution's own root. If all responses have their design's rows, by one."""
-
-    def by_root(root: Array, target: Array) -> Array:
-        return einsum("...kj,...j->...k", root, einsum("...kj,...k->...j", root, target))
-
-    axes = sharing_axes(problem.batch_shape, problem.design_shape, problem.rows.shape[2])
-    if not axes or sharding.is_split(solution.nobs):
-        return by_root(design.root, target)
-
-    used = design.known_x.all(-1)
-    if (weights := problem.rows.weights) is not None:
-        used &= abs(weights) > 0
-    is_complete = is_solved(solution) & (solution.nobs == used.sum(-1))
-    first = tuple(slice(1 if axis in axes else None) for axis in range(is_complete.ndim))
-
-    root, kept, origin = solution.root, solution.kept, solution.x_origin  # any other field would be kept alive
-
-    def inverse_times(_: Any, target: Array) -> Array:
-        return lax.cond(
-            everywhere(is_complete),
-            lambda: by_root(root_about(root[first], kept[first], origin[first], design.origin), target),
-            lambda: by_root(root_about(root, kept, origin, design.origin), target),
-        )
-
-    def times(v: Array) -> Array:
-        product = einsum("...nk,...n->...k", design.Z, design.weight * einsum("...nk,...k->...n", design.Z, v))
-        return product if problem.ridge is None else product + problem.ridge[..., None] * is_slope * v
-
-    return lax.custom_linear_solve(times, target, inverse_times, symmetric=True)
+    d |= jax.jvp(inference, ({name: getattr(solution, name) for name in d},), (d,))[1]
+    d["coef"] = jnp.where(jnp.isnan(solution.coef), 0, moved(d_coef[..., None], -basis.origin)[..., 0])
+    d["shifted_coef"] = moved(d_coef[..., None], to_stored)[..., 0]
+    d |= {name: a for name in ("log_weight", "effective_nobs") if (a := getattr(change, name)) is not None}
+    return {name: shielded(tangent, solution, coef_only=name in COEF_FIELDS) for name, tangent in d.items()}
 
 
 def _factor_tangents(
-    solution: Solution, design: Design, dZ: Array | None, dw: Array | None, d_penalty: Array | None
-) -> dict[str, Array]:
-    """root' (Z'WZ + P) root stays the identity and root stays triangular, which fixes how root moves."""
-    root, by_data = design.root, jnp.zeros_like(design.root)
-    if dZ is not None or dw is not None:
-        Q = design.orthonormal()
-        half = jnp.zeros_like(Q) if dw is None else dw[..., None] / 2 * Q
-        if dZ is not None:
-            half += design.weight[..., None] * einsum("...nk,...kj->...nj", dZ, root)
-        by_data = einsum("...ni,...nj->...ij", Q, half)
-        by_data += by_data.mT
-    change = by_data if d_penalty is None else by_data + einsum("...ki,...kj->...ij", root, d_penalty[..., None] * root)
-    turn = -(jnp.triu(change) + jnp.triu(change, 1)) / 2
-    moved = {"root": upper(design.stored(einsum("...ki,...ij->...kj", root, turn)))}
-    if solution.meat is not None:
-        meat = full_meat(solution)
-        by_root = einsum("...ki,...ij->...kj", meat, turn)
-        d_meat = by_data + by_root + by_root.mT
-        identity = np.eye(meat.shape[-1], dtype=meat.dtype)
-        moved |= {"meat": upper(d_meat), "effective_df": 2 * ((meat - identity) * d_meat).sum((-2, -1))}
-    return moved
+    solution: Solution, basis: Basis, change: Change, penalty: Any, d_penalty: Any, to_stored: Array
+) -> Fields:
+    """root' (G + P) root stays the identity and root stays triangular, which fixes how root moves."""
+    root = basis.root
+    by_data = jnp.zeros_like(root) if change.gram is None else change.gram
+
+    def of_penalty(penalty: Array) -> Array:
+        return einsum("...ki,...kj->...ij", root, penalty[..., None] * root)
+
+    by_penalty = 0 if d_penalty is None else of_penalty(d_penalty)
+    turn = -(jnp.triu(by_data + by_penalty) + jnp.triu(by_data + by_penalty, 1)) / 2
+    d = {"root": upper(moved(einsum("...ki,...ij->...kj", root, turn), to_stored))}
+    if solution.meat is None:
+        return d
+
+    def by_root(turned: Array) -> Array:
+        half = einsum("...ki,...ij->...kj", turned, turn)
+        return half + half.mT
+
+    # With S = root' P root, the degrees of freedom are those without a penalty plus the sum of the squares of S.
+    d_df = jnp.zeros_like(solution.r2) if change.effective_nobs is None else change.effective_nobs
+    if penalty is not None:
+        shrinkage = of_penalty(penalty)
+        d_df += 2 * (shrinkage * (by_penalty + by_root(shrinkage))).sum((-2, -1))
+    d_meat = (by_data if change.middle is None else change.middle) + by_root(full_meat(solution))
+    return d | {"meat": upper(d_meat), "effective_df": d_df}
+
+
+def root_about(packed: Array, kept: Array, x_origin: Array, origin: Array) -> Float[Array, "*batch k k"]:
+    """A solution's root without its null vectors, for columns that are shifted by another origin."""
+    return moved(jnp.where(kept[..., None, :], full_root(packed), 0), origin - lax.stop_gradient(x_origin))
+
+
+def moved(columns: Float[Array, "*batch k m"], by: Float[Array, "*batch p"]) -> Array:
+    """Columns of coefficients, once the origin has moved by so much. Only an intercept's row changes."""
+    if columns.shape[-2] == by.shape[-1]:
+        return columns
+    level = columns[..., :1, :] + (by[..., None] * columns[..., 1:, :]).sum(-2, keepdims=True)
+    return jnp.where(np.arange(columns.shape[-2])[:, None] > 0, columns, level)
+
+
+def _gain(fading: Fading) -> Array:
+    return fading.count / nonzero(fading.square)
+
+
+def _if_solved(solution: Solution, a: Array) -> Array:
+    good = is_solved(solution)
+    return jnp.where(good.reshape(good.shape + (1,) * (a.ndim - good.ndim)), a, 0)
+
+
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0

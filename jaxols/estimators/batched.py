@@ -9,10 +9,12 @@ import numpy as np
 from jaxols.arrays import inputs
 from jaxols.backends import host, primitive
 from jaxols.backends.host import Deferred
+from jaxols.core.backend import Job
 from jaxols.core.rows import Plan, Problem, Rows
-from jaxols.derivatives import implicit
-from jaxols.inference import covariance, sandwich
-from jaxols.inference.covariance import Covariance
+from jaxols.derivatives import design, jobs
+from jaxols.inference import covariance
+from jaxols.inference.covariance import Covariance, Kind
+from jaxols.jobs import robust
 from jaxols.result import Fit
 from jaxols.solve.solution import Solution
 
@@ -53,7 +55,7 @@ def _fit(X: Any, y: Any, intercept: bool, weights: Any, cov: Covariance, ridge: 
     inputs.check_columns(problem.rows.X, intercept)
     kind = covariance.resolve(cov, problem.batch_shape, problem.rows.y.shape[-1], X=X, y=y)
     solution = solve(problem, intercept)
-    solution = solution if kind is None else sandwich.robust(host.whole(solution), problem.rows, kind)
+    solution = solution if kind is None else with_covariance(host.whole(solution), problem.rows, kind)
     return Fit.of(solution, intercept, kind, problem.ridge, line, X)
 
 
@@ -73,13 +75,18 @@ def solve(problem: Problem, intercept: bool) -> Solution | Deferred:
     if not traced and (solution := host.solve_in_place(problem, plan)) is not None:
         return solution
     with inputs.Scope(dtype, traced=traced):
-        return (implicit.solve if traced else primitive.solve)(inputs.to_device(problem), plan)
+        return (design.solve if traced else primitive.solve)(inputs.to_device(problem), plan)
+
+
+def with_covariance(solution: Solution, rows: Rows, kind: Kind) -> Solution:
+    """In place of the classical one."""
+    if rows.shape[1] == 0 or solution.status.size == 0:
+        return solution
+    return jobs.with_covariance(Job(robust.of_series, solution.plan()), solution, rows, rows, kind)
 
 
 def _solve_empty(problem: Problem, plan: Plan, xp: Any) -> Solution | Deferred:
     """No fits give an empty solution, and no rows what one missing row gives."""
-    batch, p = problem.batch_shape, problem.rows.shape[2]
-    if 0 in batch:
+    if 0 in problem.batch_shape:
         return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), primitive.result_shapes(problem, plan))
-    rows = Rows(xp.zeros((*batch, 1, p), plan.dtype), xp.full((*batch, 1), np.nan, plan.dtype))
-    return solve(problem._replace(rows=rows), plan.intercept)
+    return solve(problem._replace(rows=inputs.with_a_row(problem.rows, plan.dtype)), plan.intercept)

@@ -11,7 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxols.arrays import inputs
-from jaxols.ranges.series import Clock
+from jaxols.backends import dispatch
+from jaxols.core.backend import Job
+from jaxols.core.ranges import Clock
+from jaxols.jobs import starts
 
 _UNITS: dict[str, Any] = {
     "ns": "ns",
@@ -26,6 +29,7 @@ _UNITS: dict[str, Any] = {
     "w": "W",
     "W": "W",
 }
+_FORGOTTEN = 1100  # half-lives, after which a row's weight is zero in any float
 _PART = r"(\d+) ?(ns|us|ms|min|[smhdDwW])"
 
 
@@ -97,29 +101,35 @@ def in_one_unit(times: Any, **spans: Any) -> tuple[Any, list[Any]]:
         times = times.astype(unit.str.replace("m", times.dtype.kind, 1), copy=False).view(np.int64)
     else:
         given = {name: positive_number(name, span) for name, span in given.items()}
-        times = (
-            times
-            if inputs.is_traced(times)
-            else times.astype(float if times.dtype.kind == "f" else np.int64, copy=False)
-        )
+        if not inputs.is_traced(times):
+            wide = np.promote_types(times.dtype, np.float32) if times.dtype.kind == "f" else np.int64
+            times = times.astype(wide, copy=False)
     return times, [given.get(name) for name in spans]
 
 
-def window_starts(times: Any, window: Any) -> Any:
-    """For sorted times (..., n), the first row in (t - window, t]."""
-    xp = np if inputs.on_host(times) else jnp
-    if times.dtype.kind in "iu" and not inputs.is_traced(window):
-        window = min(-int(-window // 1), np.iinfo(times.dtype).max // 2)
-
-    def search(own: Any) -> Any:
-        return xp.minimum(xp.searchsorted(own, own - window, "right"), np.arange(len(own))).astype(np.int32)
-
-    return search(times) if times.ndim == 1 else xp.vectorize(search, signature="(n)->(n)")(times)
+def window_starts(times: Any, window: Any, floor: Any) -> Any:
+    """For times (..., n) that are sorted, within any groups that begin at floor: the first row in (t - window, t]."""
+    dtype = times.dtype
+    if dtype.kind in "iu" and inputs.is_traced(window):
+        dtype = jnp.result_type(window)
+    elif dtype.kind in "iu":
+        window = min(-int(-window // 1), np.iinfo(dtype).max)
+    spans = starts.Spans(times, spread(window, times.ndim - 1, dtype), floor)
+    spans = jax.lax.stop_gradient(spans) if inputs.is_traced(spans) else spans
+    return dispatch.run(Job(starts.find), spans, times.ndim - 1, np.dtype(float))
 
 
 def clock(times: Any, halflife: Any, dtype: np.dtype) -> Clock:
+    """Without float64, JAX has no 64-bit times either. They are then counted in half-lives, whole and in part."""
+    if dtype == np.float64 or not inputs.on_host(times):
+        return Clock(spread(halflife, times.ndim - 1, dtype), times)
     whole, rest = divmod(times - times[..., :1], halflife)
-    # Only differences matter, so the whole part may wrap around.
+    steps = np.diff(whole, prepend=0).clip(0, _FORGOTTEN)
     return Clock(
-        (whole.astype(int) if inputs.on_host(whole) else whole).astype(np.int32), (rest / halflife).astype(dtype)
+        spread(1, times.ndim - 1, dtype), np.cumsum(steps, -1).astype(np.int32), (rest / halflife).astype(dtype)
     )
+
+
+def spread(number: Any, ndim: int, dtype: np.dtype) -> Any:
+    """With so many batch axes."""
+    return (jnp if inputs.is_traced(number) else np).full((1,) * ndim, number, dtype)

@@ -4,14 +4,36 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jaxols.arrays import inputs
-from jaxols.core.rows import Plan
-from jaxols.estimators import durations
-from jaxols.inference.covariance import Kind
-from jaxols.ranges.windows import Shape
+import numpy as np
 
-MAX_READ_WINDOW = 20_000
-"""Rows, for work that reads every row of every window."""
+from jaxols.arrays import inputs
+from jaxols.core.ranges import Clock, Layout
+from jaxols.core.rows import Rows
+from jaxols.estimators import durations
+from jaxols.jobs.windows import MAX_READ_WINDOW, Windows
+
+_UNKNOWN_WINDOW = 16  # rows, as a guess where the times are traced; only the speed depends on it
+
+
+class Calendar(NamedTuple):
+    """Where the windows of some series lie: the fields of `Windows` and `Shape` that follow from their times."""
+
+    earliest: Any
+    order: Any
+    clock: Clock | None
+    most: int
+    usual: int | None
+
+    def windows(self, rows: Rows, min_obs: int, ridge: Any) -> Windows:
+        most, least = (durations.spread(count, rows.y.ndim - 1, np.dtype(np.int32)) for count in (self.most, min_obs))
+        return Windows(rows, most, least, self.earliest, self.order, self.clock, ridge)
+
+    def check_readable(self, reader: str) -> None:
+        if self.most > MAX_READ_WINDOW:
+            raise ValueError(
+                f"{reader} must read every row of every window, and here a window may have {self.most:,} rows. "
+                f"The limit is {MAX_READ_WINDOW:,}. Use a shorter window."
+            )
 
 
 class Extent(NamedTuple):
@@ -44,22 +66,21 @@ class Extent(NamedTuple):
     def needs_times(self) -> bool:
         return self.duration is not None or self.half_duration is not None
 
-    def check_readable(self, longest: int, reader: str) -> None:
-        if (most := min(longest, self.rows or longest)) > MAX_READ_WINDOW:
-            raise ValueError(
-                f"{reader} must read every row of every window, and here a window may have {most:,} rows. "
-                f"The limit is {MAX_READ_WINDOW:,}. Use a shorter window."
+    def calendar(self, times: Any, n: int, ndim: int, dtype: np.dtype, groups: Layout | None = None) -> Calendar:
+        """For series with so many batch axes, or for one that groups divide, one after another in their order."""
+        longest = n if groups is None else int(groups.length.max())
+        earliest: Any = None if groups is None or longest == n else np.repeat(groups.start, groups.length)
+        clock = None if self.halflife is None else Clock(durations.spread(self.halflife, ndim, dtype))
+        most, usual = min(longest, self.rows or longest), None
+        if self.needs_times and times.size:
+            times, (duration, halflife) = durations.in_one_unit(
+                times, window=self.duration, halflife=self.half_duration
             )
-
-    def shape(self, longest: int, kind: Kind | None, full: bool, plan: Plan) -> Shape:
-        """longest is the most rows that the series and the calendar allow a window."""
-        if kind is not None:
-            self.check_readable(longest, f"A robust covariance ({kind.name})")
-        # Lengths are rounded up, so that many share what is compiled.
-        bits = max(min(longest, self.rows or longest) - 1, 1).bit_length()
-        bound = 1 << (max(bits, 4) if kind is not None or bits > 12 else 8 if bits <= 8 else 12)
-        return (
-            Shape(self.rows, self.rows, full, plan)
-            if self.rows and self.rows <= bound
-            else Shape(None, bound, full, plan)
-        )
+            times = inputs.to_device(times) if inputs.is_traced(duration, halflife) else times
+            clock = clock if halflife is None else durations.clock(times, halflife, dtype)
+            if duration is not None:
+                earliest, usual = durations.window_starts(times, duration, earliest), _UNKNOWN_WINDOW
+            if duration is not None and not inputs.is_traced(earliest):
+                lengths = np.arange(1, n + 1, dtype=np.int32) - earliest
+                most, usual = int(lengths.max()), max(int(np.median(lengths[..., :: n // 1000 + 1]) * 0.8), 4)
+        return Calendar(earliest, groups and groups.order, clock, most, usual)

@@ -11,8 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxols.arrays import inputs
-from jaxols.estimators.batched import fit
-from jaxols.inference import sandwich
+from jaxols.estimators.batched import fit, with_covariance
 from jaxols.inference.covariance import HAC, Kind
 from jaxols.result import Array, Fit
 
@@ -87,4 +86,4 @@ def averaged(periods: Fit, cov: HAC) -> FamaMacBeth:
         no_columns = (np if inputs.on_host(series) else jnp).zeros((series.shape[-1], 0), series.dtype)
     rows = inputs.as_rows(no_columns, series, None)
     kind = Kind(f"HAC, lags={cov.lags}", lags=cov.lags, corrects_df=True)
-    return FamaMacBeth(periods, Fit.of(sandwich.robust(fit(no_columns, series)._solution, rows, kind), True, kind))
+    return FamaMacBeth(periods, Fit.of(with_covariance(fit(no_columns, series)._solution, rows, kind), True, kind))

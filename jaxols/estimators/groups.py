@@ -4,19 +4,20 @@ import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxols.arrays import inputs, ragged, staging
-from jaxols.arrays.ragged import Layout
-from jaxols.backends import host, sharding
-from jaxols.core.rows import Plan, Problem, Rows
+from jaxols.arrays import inputs
+from jaxols.backends import dispatch, layouts
+from jaxols.core.backend import Job
+from jaxols.core.ranges import Layout
+from jaxols.core.rows import Plan, Rows
+from jaxols.derivatives import jobs
 from jaxols.estimators.batched import fit
-from jaxols.inference import covariance, sandwich
+from jaxols.inference import covariance
 from jaxols.inference.covariance import Covariance, Kind
-from jaxols.ranges import groups as on_device
+from jaxols.jobs import groups as job
+from jaxols.jobs import robust
 from jaxols.result import Fit
-from jaxols.solve.cholesky import calls_lapack
 from jaxols.solve.solution import Solution
 
 MAX_EMPTY_GROUPS = 10**7
@@ -61,43 +62,27 @@ def fit_groups(
     inputs.check_labels(X=X, y=y, weights=weights, groups=groups)
     ids, count = _checked_ids(groups, num_groups, len(rows.y))
     kind, ridge = covariance.resolve(cov, (), len(rows.y), X=X, y=y), inputs.as_penalties(ridge, (count,))
-    operands, dtype = (rows, ids, ridge, kind), inputs.computing_type(rows, ids, ridge, kind)
+    dtype = inputs.computing_type(rows, ids, ridge, kind)
     if count == 0:
         return fit(rows.X[None][:0], rows.y[None][:0], intercept=intercept)
-    with inputs.Scope(dtype, traced=inputs.is_traced(operands)):
-        if staging.is_host_work(operands):
-            rows, ids, ridge, kind = jax.tree.map(np.asanyarray, operands)
-            solution = staging.like(operands, solve(rows, Layout.of(ids, count), intercept, kind, ridge, dtype))
-        else:
-            if len(rows.y) == 0:  # a row that belongs to no group stands in
-                rows, ids, kind = jax.tree.map(lambda a: jnp.full((1, *a.shape[1:]), -1, np.int32), (rows, ids, kind))
-            plan = Plan.of(intercept, dtype, rows.X.dtype)
-            rows, ids, ridge, kind = inputs.to_device((rows, ids, ridge, kind))
-            if (spread := sharding.layout(rows)) is not None:  # a group's rows may lie anywhere
-                rows, ids, ridge, kind = sharding.placed((rows, ids, ridge, kind), spread.with_whole_rows())
-            solution = on_device.solve(rows, ids, inputs.cast(ridge, dtype), kind, count, plan)
+    with inputs.Scope(dtype, traced=inputs.is_traced(rows, ids, ridge, kind)):
+        if len(rows.y) == 0:  # a missing row stands in
+            rows = inputs.with_a_row(rows, dtype)
+            ids, kind = jax.tree.map(lambda a: np.zeros(1, np.int32), (ids, kind))
+        layout = (
+            layouts.of_ids(ids, count) if inputs.on_host(ids) else dispatch.run(Job(job.find, count), ids, 0, dtype)
+        )
+        solution = solve(rows, layout, ids, Plan.of(intercept, dtype, rows.X.dtype), kind, ridge)
     return Fit.of(solution, intercept, kind, ridge, X=X)
 
 
-def solve(
-    rows: Rows, layout: Layout, intercept: bool, kind: Kind | None, ridge: np.ndarray | None, dtype: np.dtype
-) -> Solution:
-    """Solve ranges of host rows, as batches of `fit`."""
-    plan = Plan.of(intercept, dtype, rows.X.dtype)
-
-    def batch(own: Rows, own_kind: Kind | None, penalty: Any) -> Solution:
-        solution = host.solve(Problem(own, penalty), plan)
-        return solution if own_kind is None else sandwich.robust(solution, own, own_kind.on(own_kind.ids))
-
-    return ragged.over_ranges(
-        batch,
-        rows,
-        layout,
-        dtype,
-        of_rows=kind,
-        of_ranges=inputs.cast(ridge, dtype),
-        calls_lapack=calls_lapack(rows.X.shape[1]),
-    )
+def solve(rows: Rows, layout: Layout, ids: Any, plan: Plan, kind: Kind | None, ridge: Any) -> Solution:
+    """Solve checked groups, wherever their arrays are."""
+    groups = job.Groups(rows, layout, inputs.cast(ridge, plan.dtype))
+    solution = jobs.solve_groups(groups, plan)
+    if kind is None:
+        return solution
+    return jobs.with_covariance(Job(robust.of_groups, plan), solution, rows, groups, kind, ids)
 
 
 def _checked_ids(groups: Any, num_groups: Any, n: int) -> tuple[Any, int]:
@@ -116,8 +101,7 @@ def _checked_ids(groups: Any, num_groups: Any, n: int) -> tuple[Any, int]:
             raise ValueError("groups is traced, so the number of groups is not known. Pass num_groups.")
         return ids, operator.index(num_groups)
     with jax.core.eval_context():
-        known = np.asarray(ids) if staging.is_host_work(ids) else ids
-        low, high = (int(known.min()), int(known.max())) if n else (0, -1)
+        low, high = (int(ids.min()), int(ids.max())) if n else (0, -1)
     count = high + 1 if num_groups is None else operator.index(num_groups)
     if low < 0 or high >= count:
         span = "0 or more" if num_groups is None else f"from 0 to {count - 1}"

@@ -1,25 +1,25 @@
 """A fit for the window that ends in each row of a series."""
 
-import functools
 import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxols.arrays import inputs, staging
-from jaxols.backends import sharding
+from jaxols.arrays import inputs
+from jaxols.core.backend import Job
 from jaxols.core.rows import Plan, Rows
-from jaxols.estimators import durations, tiles
-from jaxols.estimators.extent import Extent
-from jaxols.estimators.tiles import EachRow
+from jaxols.derivatives import jobs
+from jaxols.estimators import durations
+from jaxols.estimators.extent import Calendar, Extent
 from jaxols.inference import covariance
-from jaxols.inference.covariance import Covariance
-from jaxols.ranges import windows as on_device
-from jaxols.ranges.windows import Shape, Windows
+from jaxols.inference.covariance import Covariance, Kind
+from jaxols.jobs import robust, windows
+from jaxols.jobs.windows import Shape
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution, shapes, slim
+from jaxols.solve.solution import Solution, shapes
+
+_MAX_WINDOWS = 2**30 - 1  # that XLA counts in one program
 
 
 def fit_rolling(
@@ -61,33 +61,43 @@ def fit_rolling(
     rows, intercept = inputs.as_rows(X, y, weights), inputs.check_flag("intercept", intercept)
     inputs.check_columns(rows.X, intercept)
     inputs.check_labels(X=X, y=y, times=times)
-    batch, (fits, n, p) = rows.batch_shape, rows.shape
+    batch, (_, n, p) = rows.batch_shape, rows.shape
     kind, ridge = covariance.resolve(cov, batch, n, X=X, y=y), inputs.as_penalties(ridge, batch)
     times = None if times is None else _checked_times(times, batch, n)
     given = (rows, ridge, kind, [a for a in (times, window, halflife) if inputs.is_traced(a)])
-    dtype = inputs.computing_type(*given)
-    with inputs.Scope(dtype, traced=inputs.is_traced(given)):
+    plan = Plan.of(intercept, inputs.computing_type(*given), rows.X.dtype)
+    with inputs.Scope(plan.dtype, traced=inputs.is_traced(given)):
         extent = Extent.of(window, halflife, min_obs, p + intercept, numbers_count_rows=times is None)
-        start, fading, longest = _on_the_clock(extent, times, n, dtype)
-        plan = Plan.of(intercept, dtype, rows.X.dtype)
-        shape = extent.shape(longest, kind, inputs.check_flag("full", full), plan)
-        each_row = EachRow(rows, start, fading, None if ridge is None else ridge.astype(dtype)[..., None], kind)
-        if fits * n == 0:
-            solution = staging.like(given, _in_shape(_no_windows(rows, shape), batch, n))
-        elif staging.is_host_work(given):
-            flat = jax.tree.map(lambda a: tiles.Flat.of(a, batch, n), each_row)
-            solution = tiles.solve(flat, np.arange(fits + 1) * n, None, extent, shape)
-            solution = staging.like(given, _in_shape(solution, batch, n))
-        else:
-            solution = _solve_on_devices(inputs.to_device(each_row), extent, shape)
+        if times is None and extent.needs_times:
+            raise ValueError("A window or halflife that is a duration needs times. Pass times, or a number of rows.")
+        calendar = extent.calendar(times, n, len(batch), plan.dtype)
+        solution = solve(rows, extent, calendar, plan, kind, ridge, inputs.check_flag("full", full))
     return Fit.of(solution, intercept, kind, ridge, X=X)
 
 
+def solve(
+    rows: Rows, extent: Extent, calendar: Calendar, plan: Plan, kind: Kind | None, ridge: Any, full: bool
+) -> Solution:
+    """Solve checked windows, wherever their arrays are."""
+    if kind is not None:
+        calendar.check_readable(f"A robust covariance ({kind.name})")
+    shape = Shape(plan, calendar.most, calendar.usual, full)
+    if (total := math.prod(rows.shape[:2])) == 0:
+        return _no_windows(rows, shape)
+    if total > _MAX_WINDOWS and not inputs.on_host(*rows):
+        raise ValueError(f"There are {total:,} windows, and the limit for JAX arrays is {_MAX_WINDOWS:,}.")
+    own = calendar.windows(rows, extent.min_obs, inputs.cast(ridge, plan.dtype))
+    if kind is None:
+        return jobs.solve_windows(own, shape)
+    solution = jobs.solve_windows(own, shape._replace(full=True))
+    return windows.reported(jobs.with_covariance(Job(robust.of_windows, shape), solution, rows, own, kind), shape)
+
+
 def _no_windows(rows: Rows, shape: Shape) -> Solution:
-    plan = shape.plan
-    model = shapes((0,), rows.X.shape[-1], plan.intercept, plan.dtype, rows.weights is not None)
-    model = model._replace(fitted=model.r2, forecast=model.r2)
-    return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), model if shape.full else slim(model))
+    plan, (_, n, p) = shape.plan, rows.shape
+    model = shapes((*rows.batch_shape, n), p, plan.intercept, plan.dtype, rows.weights is not None)
+    model = windows.reported(model._replace(fitted=model.r2, forecast=model.r2), shape)
+    return jax.tree.map(lambda a: (np if inputs.on_host(*rows) else jax.numpy).zeros(a.shape, a.dtype), model)
 
 
 def _checked_times(times: Any, batch: tuple[int, ...], n: int) -> Any:
@@ -103,56 +113,3 @@ def _checked_times(times: Any, batch: tuple[int, ...], n: int) -> Any:
             "Sort the rows by time."
         )
     return times[(None,) * (len(batch) + 1 - times.ndim)]
-
-
-def _on_the_clock(extent: Extent, times: Any, n: int, dtype: np.dtype) -> tuple[Any, Any, int]:
-    """The first row of each calendar window, the clock by which rows fade, and the most rows in a window."""
-    if times is None and extent.needs_times:
-        raise ValueError("A window or halflife that is a duration needs times. Pass times, or a number of rows.")
-    if times is None or times.size == 0:
-        return None, None, n
-    times, (duration, halflife) = durations.in_one_unit(times, window=extent.duration, halflife=extent.half_duration)
-    if inputs.is_traced(duration, halflife):
-        times = inputs.to_device(times)
-    start = None if duration is None else durations.window_starts(times, duration)
-    longest = n if start is None or inputs.is_traced(start) else int((np.arange(1, n + 1) - start).max())
-    return start, None if halflife is None else durations.clock(times, halflife, dtype), longest
-
-
-def _solve_on_devices(each_row: EachRow, extent: Extent, shape: Shape) -> Solution:
-    """Each device solves whole series. The result has the batch's axes."""
-    if (total := math.prod(each_row.rows.shape[:2])) > inputs.MAX_ROWS // 2:
-        raise ValueError(f"There are {total:,} windows, and the limit on a device is {inputs.MAX_ROWS // 2:,}.")
-    if (layout := sharding.layout(each_row.rows)) is not None:
-        each_row = sharding.placed(each_row, layout := layout.with_whole_rows())
-    return _solve_series(each_row, extent.halflife, extent.min_obs, shape, layout)
-
-
-@functools.partial(jax.jit, static_argnames=("shape", "layout"))
-def _solve_series(
-    each_row: EachRow, halflife: Any, min_obs: Any, shape: Shape, layout: sharding.Layout | None
-) -> Solution:
-    if layout is not None:
-        return sharding.on_each_device(lambda own: _solve_series(own, halflife, min_obs, shape, None), each_row, layout)
-    (rows, *others), batch, (fits, n, p) = each_row, each_row.rows.batch_shape, each_row.rows.shape
-
-    def flat(a: jax.Array, *columns: int) -> jax.Array:
-        return jnp.broadcast_to(a, (*batch, n, *columns)).reshape(fits * n, *columns)
-
-    rows = Rows(flat(rows.X, p), *jax.tree.map(flat, rows[1:]))
-    start, clock, ridge, kind = jax.tree.map(flat, others)
-    series_start = jnp.arange(fits * n, dtype=np.int32) // n * n
-    windows = Windows(
-        rows=rows,
-        series_start=series_start,
-        start=None if start is None else start + series_start,
-        halflife=clock if halflife is None else jnp.asarray(halflife, shape.plan.dtype),
-        min_obs=jnp.asarray(min_obs, np.int32),
-        ridge=ridge,
-        kind=kind,
-    )
-    return _in_shape(on_device.solve(windows, shape), batch, n)
-
-
-def _in_shape(solution: Solution, batch: tuple[int, ...], n: int) -> Solution:
-    return jax.tree.map(lambda a: a.reshape(*batch, n, *a.shape[1:]), solution)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxols.arrays.ragged import Columns
 from jaxols.core.rows import Rows
+from jaxols.core.tables import Columns
 from jaxols.frames import factors
 from jaxols.frames.factors import Category, States, Value
 from jaxols.frames.formula import Formula

@@ -13,20 +13,27 @@ import dask.array
 import jax
 import numpy as np
 
-from jaxols.arrays import inputs, staging
+from jaxols.arrays import inputs
+from jaxols.estimators import stream
 from jaxols.estimators.stream import Moments
 from jaxols.frames import parts
 from jaxols.frames import table as tables
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.parts import PartResults
-from jaxols.inference import covariance, in_parts
+from jaxols.frames.storage import name_of
+from jaxols.inference import covariance
+from jaxols.jobs.robust import Scores
 from jaxols.result import Fit
 
 
 class DaskResults(PartResults):
     def __init__(self, formula: Formula, options: Options, frame: Any) -> None:
-        self._source, partitions = frame, frame[list(dict.fromkeys(formula.columns() + options.columns))].to_delayed()
+        used = {*formula.columns(), *options.columns}
+        self._source, partitions = (
+            frame,
+            frame[[label for label in frame.columns if name_of(label) in used]].to_delayed(),
+        )
 
         def fold(function: Callable, combine: Callable) -> Any:
             shared = dask.delayed(function, traverse=False)  # sent to each worker once
@@ -37,8 +44,9 @@ class DaskResults(PartResults):
 
     @classmethod
     def of_frame(cls, text: str, frame: Any, options: Options, context: Mapping[str, Any] | None) -> DaskResults:
-        formula = Formula.of(text, frame.columns, context, options.columns)
-        tables.require(options.columns, frame.columns)
+        names = list(map(name_of, frame.columns))
+        formula = Formula.of(text, names, context, options.columns)
+        tables.require(options.columns, names)
         if name := parts.obstacle(formula, options):
             raise NotImplementedError(
                 f"On a Dask table, {name} is not supported, since it needs each group's rows in one place. "
@@ -109,11 +117,9 @@ def _moments(intercept: bool, X: Any, y: Any, weights: Any = None) -> Moments:
     return Moments.of(X, y, intercept=intercept, weights=weights)
 
 
-def _scores(fit: Fit, kind: covariance.Kind, X: Any, y: Any, weights: Any = None) -> in_parts.Scores:
-    return staging.evaluate(
-        in_parts.scores, (fit._solution, inputs.as_rows(X, y, weights), kind), len(fit.shape), fit.coef.dtype
-    )
+def _scores(fit: Fit, kind: covariance.Kind, X: Any, y: Any, weights: Any = None) -> Scores:
+    return stream.scores(fit._solution, inputs.as_rows(X, y, weights), kind)
 
 
-def _robust(fit: Fit, kind: covariance.Kind, scores: in_parts.Scores) -> Fit:
-    return replace(fit, _solved=in_parts.robust(fit._solution, kind, scores, False), _cov_name=kind.name)
+def _robust(fit: Fit, kind: covariance.Kind, scores: Scores) -> Fit:
+    return replace(fit, _solved=stream.with_scores(fit._solution, kind, scores), _cov_name=kind.name)

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxols.arrays.ragged import Layout
+from jaxols.core.ranges import Layout
 from jaxols.estimators import durations
 from jaxols.estimators.batched import fit
 from jaxols.estimators.rolling import fit_rolling
@@ -54,7 +54,7 @@ class Grid:
 
         def columns(data: Data) -> np.ndarray:
             design.levels = design.observed_levels(data) if learns else design.levels
-            return design.columns(data)[:]
+            return np.asarray(design.columns(data))
 
         return self._evaluated(design, design.formula.regressors, columns)
 

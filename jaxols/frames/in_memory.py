@@ -10,9 +10,12 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from jaxols.arrays import inputs, ragged
-from jaxols.arrays.ragged import Columns, Layout
-from jaxols.core.rows import Rows
+from jaxols.arrays import inputs
+from jaxols.backends import dispatch, layouts
+from jaxols.core.backend import Job
+from jaxols.core.ranges import Layout
+from jaxols.core.rows import Plan, Rows
+from jaxols.core.tables import Columns
 from jaxols.estimators import groups
 from jaxols.frames import results
 from jaxols.frames.design import Data, Design
@@ -23,9 +26,12 @@ from jaxols.frames.results import Results
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
 from jaxols.inference.covariance import Cluster, Kind
+from jaxols.jobs import checks
+from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
+from jaxols.solve.loss import Candidate
 from jaxols.solve.solution import Solution
-from jaxols.verification import Verification, verify
+from jaxols.verification import Verification, minimiser
 
 FLOAT64 = np.dtype(np.float64)
 
@@ -34,6 +40,7 @@ class Arranged(NamedTuple):
     """A table's rows as arrays, in groups that are in time order."""
 
     table: Table
+    ids: np.ndarray  # each row's group
     layout: Layout
     key_rows: np.ndarray
     data: Data
@@ -50,7 +57,7 @@ class TableResults(Results):
         data = design.evaluate(table, formula.factors, options.weights, functools.partial(results.group_rows, layout))
         design.levels = design.observed_levels(data)
         X = design.columns(data, len(key_rows))
-        self._design, self._options, self._rows = design, options, Arranged(table, layout, key_rows, data, X)
+        self._design, self._options, self._rows = design, options, Arranged(table, ids, layout, key_rows, data, X)
         # Later changes to the user's frame must not reach this one.
         is_pandas = frame.implementation.is_pandas()
         self._source = nw.from_native(frame.to_native().copy(deep=False)) if is_pandas else frame
@@ -67,35 +74,26 @@ class TableResults(Results):
         return with_columns(self._source, self._named(self._per_row()), self._backend).to_native()
 
     def verify(self) -> Verification:
-        rows, (layout, times) = self._rows, self._ranges()
-        now = times if times is None or layout.order is None else times[layout.order]
+        rows, each = self._rows, []
+        ridge = inputs.as_penalties(self._options.ridge, (1,))
+        for i, name in enumerate(self.responses):
+            operands = self._to_verify(rows.data.rows(rows.X, name)), Candidate(minimiser(self._fits[:, i]), ridge)
+            each.append(dispatch.run(Job(checks.verify, (self._plan, np.float64)), operands, 0, FLOAT64))
+        return jax.tree.map(lambda *parts: np.stack(parts, 1).reshape(self.fit.shape + parts[0].shape[1:])[()], *each)
 
-        def check(own: Rows, own_times: Any, fit: tuple[Fit, Any]) -> Verification:
-            weights = own.weights
-            if own_times is not None:
-                weights = np.exp2(np.minimum(own_times - fit[1][:, None], 0)) * (1 if weights is None else weights)
-            return verify(fit[0], own.X, own.y, weights=weights, ridge=self._options.ridge)
-
-        each = functools.partial(
-            ragged.over_ranges, check, layout=layout, dtype=FLOAT64, of_rows=times, calls_lapack=True
-        )
-        checks = [
-            each(rows.data.rows(rows.X, name), of_ranges=(self._fits[:, i], now))
-            for i, name in enumerate(self.responses)
-        ]
-        return jax.tree.map(lambda *parts: np.stack(parts, 1).reshape(self.fit.shape + parts[0].shape[1:])[()], *checks)
+    @property
+    def _plan(self) -> Plan:
+        return Plan.of(self._design.formula.intercept, FLOAT64, self._rows.X.dtype)
 
     def _solve(self, rows: Rows, kind: Kind | None) -> Solution:
-        layout = self._rows.layout
-        ridge = inputs.as_penalties(self._options.ridge, layout.start.shape)
-        return groups.solve(rows, layout, self._design.formula.intercept, kind, ridge, FLOAT64)
+        ridge = inputs.as_penalties(self._options.ridge, (1,))
+        return groups.solve(rows, self._rows.layout, self._rows.ids, self._plan, kind, ridge)
 
-    def _ranges(self) -> tuple[Layout, np.ndarray | None]:
-        """The rows of each fit; and if they fade, each row's time in half-lives."""
-        return self._rows.layout, None
+    def _to_verify(self, rows: Rows) -> Any:
+        return Groups(rows, self._rows.layout)
 
     def _fitted(self, fits: Fit) -> np.ndarray:
-        return results.predictions(fits, self._rows.X, self._rows.layout)
+        return results.predictions(fits, self._rows.X, self._rows.ids)
 
     def _per_row(self) -> dict[str, list[np.ndarray]]:
         """For each response, in the rows' own order."""
@@ -127,10 +125,10 @@ def _covariance(table: Table, options: Options) -> Kind | None:
 
 def _layout(table: Table, ids: np.ndarray, count: int, options: Options) -> Layout:
     """Rows with equal times keep their order."""
-    layout = Layout.of(ids, count)
+    layout = layouts.of_ids(ids, count, options.has_windows or options.time is not None)
     if options.time is None:
-        return layout.in_order() if options.has_windows else layout
-    times, layout = table.times(options.time), layout.in_order()
+        return layout
+    times = table.times(options.time)
     if (absent := times != times).any():
         raise ValueError(
             f"The time column {options.time!r} has no value in row {absent.argmax()}. Leave such rows out."
@@ -141,4 +139,4 @@ def _layout(table: Table, ids: np.ndarray, count: int, options: Options) -> Layo
     if not goes_back.any():
         return layout
     by_time = np.argsort(times, kind="stable")
-    return layout._replace(order=by_time[ragged.stable_order(ids[by_time], count)])
+    return layout._replace(order=by_time[layouts.sorted_by(ids[by_time], count).order])

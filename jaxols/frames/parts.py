@@ -15,9 +15,8 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from jaxols.arrays import inputs, ragged
-from jaxols.arrays.ragged import Layout
-from jaxols.core.rows import Rows
+from jaxols.arrays import inputs
+from jaxols.backends import layouts
 from jaxols.estimators import stream
 from jaxols.frames import in_memory, results
 from jaxols.frames import table as tables
@@ -27,10 +26,10 @@ from jaxols.frames.in_memory import FLOAT64
 from jaxols.frames.options import Options
 from jaxols.frames.results import Results
 from jaxols.frames.table import Frame, Table
-from jaxols.inference import covariance, in_parts
+from jaxols.inference import covariance
 from jaxols.inference.covariance import HAC, Kind
+from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution
 from jaxols.verification import Verification
 
 T = TypeVar("T")
@@ -147,8 +146,8 @@ def _moments(design: Design, options: Options, part: Any) -> _Summed | None:
     if not len(table):
         return None
     (ids, rows), formula = table.groups(options.by), design.formula
-    layout, X = Layout.of(ids, len(rows)), design.columns(data, len(rows))
-    moments = [stream.of_ranges(data.rows(X, name), layout, formula.intercept, FLOAT64) for name in formula.responses]
+    layout, X = layouts.of_ids(ids, len(rows)), design.columns(data, len(rows))
+    moments = [stream.of_groups(data.rows(X, name), layout, formula.intercept, FLOAT64) for name in formula.responses]
     keyed = Keyed(table.select(options.by)[rows] if options.by else None, moments)
     return _Summed(keyed, design.terms, data.left_out(formula), table.frame.implementation)
 
@@ -188,10 +187,9 @@ def _robust(design: Design, options: Options, fold: Fold, fitted: Keyed) -> Fit:
     found = fold(functools.partial(_scores, design, options, fitted, kind), all_scores)
     assert found is not None
     fits, solutions = fitted.values, []
-    owners = Table(found.keys, options.by).groups(options.by).ids if options.clusters else np.zeros(0, np.intp)
+    owners = Table(found.keys, options.by).groups(options.by).ids if options.clusters else None
     for i, sums in enumerate(found.values):
-        sums = in_parts.of_clusters(sums, owners, len(fits)) if options.clusters else sums
-        solutions.append(in_parts.robust(fits[:, i]._solution, kind, sums, bool(options.clusters)))
+        solutions.append(stream.with_scores(fits[:, i]._solution, kind, sums, owners))
     ridge = inputs.as_penalties(options.ridge)
     return results.stacked([Fit.of(solution, fits.intercept, kind, ridge) for solution in solutions])
 
@@ -204,14 +202,10 @@ def _scores(design: Design, options: Options, fitted: Keyed, kind: Kind, part: A
     in_memory.check_clusters(table, options)
     names = list(dict.fromkeys([*options.by, *options.clusters]))
     ids, rows = table.groups(names)
-    keys, X, layout = table.select(names)[rows] if names else None, design.columns(data), Layout.of(ids, len(rows))
+    keys, X, layout = table.select(names)[rows] if names else None, design.columns(data), layouts.of_ids(ids, len(rows))
     owners = results.positions(keys, fitted.keys, options.by) if options.by else np.zeros(len(rows), int)
-
-    def summed(own: Rows, _: None, solution: Solution) -> in_parts.Scores:
-        return in_parts.scores((solution, own, kind))
-
     sums = [
-        ragged.over_ranges(summed, data.rows(X, name), layout, FLOAT64, of_ranges=fitted.values[owners, i]._solution)
+        stream.scores(fitted.values[owners, i]._solution, Groups(data.rows(X, name), layout), kind)
         for i, name in enumerate(design.formula.responses)
     ]
     return Keyed(keys, [own._replace(squares=None) for own in sums] if options.clusters else sums)

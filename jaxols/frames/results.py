@@ -12,9 +12,9 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from jaxols.arrays import ragged
-from jaxols.arrays.ragged import Columns, Layout
-from jaxols.core.rows import Rows
+from jaxols.backends import layouts
+from jaxols.core.ranges import Layout
+from jaxols.core.tables import Columns
 from jaxols.estimators.fama_macbeth import averaged
 from jaxols.frames import table as tables
 from jaxols.frames.design import Design
@@ -23,8 +23,9 @@ from jaxols.frames.output import with_columns
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import prediction
 from jaxols.inference.covariance import HAC
+from jaxols.jobs import rowwise
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution, Status
+from jaxols.solve.solution import Status
 from jaxols.summary import Summary, printable, status_counts
 from jaxols.verification import Verification
 
@@ -160,11 +161,15 @@ class Results(abc.ABC):
         is_lazy, names = isinstance(frame, nw.LazyFrame), formula.regressors + list(formula.responses) * residuals
         frame = frame.collect() if is_lazy else frame
         table = Table(frame, [*formula.columns(names), *self._options.by])
-        layout, matches = matched(table, keys, self._options.by)
+        (ids, rows), by = table.groups(self._options.by), self._options.by
+        layout, matches = (
+            layouts.of_ids(ids, len(rows)),
+            positions(table.frame[rows], keys, by) if by else np.zeros(1, int),
+        )
         data = self._design.evaluate(table, names, groups=functools.partial(group_rows, layout, matches))
         X = self._design.columns(data) if len(table) and (matches >= 0).any() else None
         fitted = [
-            np.full(len(table), np.nan) if X is None else predictions(fits[:, i], X, layout, matches)
+            np.full(len(table), np.nan) if X is None else predictions(fits[:, i], X, matches[ids])
             for i in range(len(self.responses))
         ]
         columns = {"fitted": fitted}
@@ -193,12 +198,6 @@ def stacked(fits: Sequence[Fit]) -> Fit:
     return jax.tree.map(lambda *parts: np.stack(parts, 1) if len(parts) > 1 else parts[0][:, None], *fits)
 
 
-def matched(table: Table, keys: Frame | None, by: Sequence[str]) -> tuple[Layout, np.ndarray]:
-    """The table's groups, and for each its position among the keys, or -1."""
-    ids, rows = table.groups(by)
-    return Layout.of(ids, len(rows)), positions(table.frame[rows], keys, by) if by else np.zeros(1, int)
-
-
 def positions(rows: Frame | None, keys: Frame | None, by: Sequence[str]) -> np.ndarray:
     """Where the keys of these rows stand among the keys, or -1."""
     known = {key: i for i, key in enumerate(Table(keys, by).labels(by))}
@@ -207,21 +206,14 @@ def positions(rows: Frame | None, keys: Frame | None, by: Sequence[str]) -> np.n
 
 def group_rows(layout: Layout, numbers: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
     """Each group's number and rows, except where the number is -1."""
+    step = 1 if layout.step is None else int(layout.step[0])
     for i, (start, length) in enumerate(zip(layout.start.tolist(), layout.length.tolist(), strict=True)):
-        rows = np.arange(start, start + length * layout.step, layout.step)
+        rows = np.arange(start, start + length * step, step)
         if (number := i if numbers is None else int(numbers[i])) >= 0:
             yield number, rows if layout.order is None else layout.order[rows]
 
 
-def predictions(fits: Fit, X: Columns, layout: Layout, matches: np.ndarray | None = None) -> np.ndarray:
-    """The fitted value of each row, from its group's fit."""
-    solution = fits._filled()
-    if matches is not None:
-        solution = jax.tree.map(lambda a: a[matches], solution)
-        solution = solution._replace(cond=np.where(matches < 0, np.nan, solution.cond))  # see is_solved
-
-    def predict(rows: Rows, _: None, own: Solution) -> Any:
-        return prediction.predict((own, rows.X))
-
-    rows = Rows(X, np.zeros(X.length), None)  # type: ignore[arg-type]
-    return ragged.over_ranges(predict, rows, layout, fits.coef.dtype, of_ranges=solution, by_row=True)
+def predictions(fits: Fit, X: Columns, ids: np.ndarray) -> np.ndarray:
+    """The fitted value of each row, from the fit at its id. It is NaN where that is -1."""
+    fitted = rowwise.of_grouped_rows(prediction.predict, (fits._for_values(),), (X,), ids, fits.coef.dtype)
+    return np.where(ids < 0, np.nan, fitted)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 
-from jaxols.arrays import inputs, ragged
-from jaxols.arrays.ragged import Layout
-from jaxols.core.rows import Plan, Rows
-from jaxols.estimators import durations, tiles
+from jaxols.arrays import inputs
+from jaxols.core.rows import Rows
+from jaxols.estimators import rolling
+from jaxols.estimators.extent import Calendar
 from jaxols.frames.formula import Formula
 from jaxols.frames.in_memory import FLOAT64, TableResults
 from jaxols.frames.options import Options
@@ -28,22 +27,17 @@ def fit_table(formula: Formula, frame: Any, options: Options) -> TableResults:
     return WindowResults(formula, frame, options)
 
 
-class Calendar(NamedTuple):
-    """For each row in the layout's order, where its window starts within its group; and the clock."""
-
-    start: np.ndarray | None
-    clock: Any
-    longest: int
-
-
 class WindowResults(TableResults):
     def _solve(self, rows: Rows, kind: Kind | None) -> Solution:
-        layout, n, (start, clock, longest) = self._rows.layout, len(rows.y), self._calendar
-        plan = Plan.of(self._design.formula.intercept, FLOAT64, rows.X.dtype)
-        extent, ridge = self._options.extent(len(self.terms)), inputs.as_penalties(self._options.ridge, (n,))
-        each_row = tiles.EachRow(jax.tree.map(ragged.readable, rows), start, clock, inputs.cast(ridge, FLOAT64), kind)
-        shape = extent.shape(longest, kind, self._options.full, plan)
-        return tiles.solve(each_row, np.append(layout.start, n), layout.order, extent, shape, by_column=True)
+        options = self._options
+        extent, ridge = options.extent(len(self.terms)), inputs.as_penalties(options.ridge)
+        solution = rolling.solve(rows, extent, self._calendar, self._plan, kind, ridge, options.full)
+        solution.forecast[self._rows.layout.start] = np.nan  # type: ignore[index]  # the window before is another group's
+        return solution
+
+    def _to_verify(self, rows: Rows) -> Any:
+        self._calendar.check_readable("verify")
+        return self._calendar.windows(rows, 1, None)
 
     def _fitted(self, fits: Fit) -> np.ndarray:
         return self._unordered(fits.fitted)
@@ -71,31 +65,12 @@ class WindowResults(TableResults):
 
     @functools.cached_property
     def _calendar(self) -> Calendar:
-        (table, layout, *_), time, extent = self._rows, self._options.time, self._options.extent(1)
-        if not extent.needs_times:
-            return Calendar(None, None, int(layout.length.max()))
-        if time is None:
-            raise ValueError("A window or halflife that is a duration needs time, the name of the column of dates.")
-        times = table.times(time) if layout.order is None else table.times(time)[layout.order]
-        if times.dtype.kind not in "mM":
-            raise ValueError(f"A duration needs dates, but {time!r} holds numbers. Write dates as in 2024-01-31.")
-        times, (duration, halflife) = durations.in_one_unit(
-            times, window=extent.duration, halflife=extent.half_duration
-        )
-        clock = None if halflife is None else durations.clock(times, halflife, FLOAT64)
-        if duration is None:
-            return Calendar(None, clock, int(layout.length.max()))
-        start = np.concatenate([durations.window_starts(own, duration) for own in np.split(times, layout.start[1:])])
-        return Calendar(
-            start, clock, int((np.arange(1, len(times) + 1) - np.repeat(layout.start, layout.length) - start).max())
-        )
-
-    def _ranges(self) -> tuple[Layout, np.ndarray | None]:
-        layout, extent, (start, clock, longest) = self._rows.layout, self._options.extent(1), self._calendar
-        extent.check_readable(longest, "verify")
-        stop = np.arange(1, layout.length.sum() + 1)
-        first = np.maximum(
-            np.repeat(layout.start, layout.length) + (0 if start is None else start), stop - (extent.rows or longest)
-        )
-        time = clock.whole + clock.part if clock else None if extent.halflife is None else stop / extent.halflife
-        return Layout(first, stop - first, layout.order), None if time is None else self._unordered(time)
+        table, layout, time, extent = self._rows.table, self._rows.layout, self._options.time, self._options.extent(1)
+        times = None
+        if extent.needs_times:
+            if time is None:
+                raise ValueError("A window or halflife that is a duration needs time, the name of the column of dates.")
+            times = table.times(time) if layout.order is None else table.times(time)[layout.order]
+            if times.dtype.kind not in "mM":
+                raise ValueError(f"A duration needs dates, but {time!r} holds numbers. Write dates as in 2024-01-31.")
+        return extent.calendar(times, len(table), 0, FLOAT64, layout)

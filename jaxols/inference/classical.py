@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxols.core.matrices import einsum
-from jaxols.derivatives.design import moved
+from jaxols.derivatives.implicit import moved
 from jaxols.inference.distributions import t_critical, t_two_sided
 from jaxols.solve.solution import Solution, full_meat, full_root, has_estimates, residual_df, sample_size
 
@@ -80,13 +80,7 @@ def t_df(solution: Solution, xp: Any = jnp) -> Array:
 @jax.jit
 def pvalue(operands: tuple[Array, Array, Array]) -> Array:
     estimate, error, df = operands
-    return t_two_sided(ratio(estimate, error), df[..., None])
-
-
-@jax.jit
-def interval(operands: tuple[Array, Array, Array, Array]) -> Array:
-    estimate, error, df, alpha = operands
-    return ends((estimate, error, critical((df, alpha))))
+    return t_two_sided(ratio(estimate, error), df)
 
 
 @jax.jit
@@ -96,16 +90,16 @@ def critical(operands: tuple[Array, Array]) -> Array:
     return jnp.where(df > 0, t_critical(alpha, jnp.where(df > 0, df, 1)), 0)
 
 
-@jax.jit
-def ends(operands: tuple[Array, Array, Array]) -> Array:
-    estimate, error, t = operands
-    defined = ~jnp.isnan(error) & (t[..., None] > 0)
-    half = t[..., None] * jnp.where(defined, error, 0)
-    return jnp.where(defined[..., None], jnp.stack([estimate - half, estimate + half], -1), math.nan)
+def ends(estimate: Array, error: Array, t: Array, xp: Any = jnp) -> Array:
+    """Of intervals, along a new last axis. The critical value t lacks the estimates' own last one."""
+    defined = ~xp.isnan(error) & (t[..., None] > 0)
+    half = t[..., None] * xp.where(defined, error, 0)
+    return xp.where(defined[..., None], xp.stack([estimate - half, estimate + half], -1), math.nan)
 
 
 @jax.jit
-def covariance(solution: Solution) -> Array:
+def covariance(operands: tuple[Solution]) -> Array:
+    (solution,) = operands
     defined = ~jnp.isnan(solution.stderr)
     root = moved(scaled_root(solution), -solution.x_origin)
     cov = einsum("...ij,...kj->...ik", with_meat(root, solution), root)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -57,12 +56,6 @@ class Kind:
     corrects_df: bool = field(default=False, metadata={"static": True})  # whether to multiply by nobs / df
     ids: tuple = ()  # integers, (*#batch, n), for each way of clustering
     bounds: tuple = field(default=(), metadata={"static": True})  # each lies in range(bound); None if not known
-
-    def on(self, ids: Sequence[Any]) -> Kind:
-        """For a batch of other fits, whose rows have some of these ids."""
-        powers = (bound and 1 << (bound - 1).bit_length() for bound in self.bounds)
-        bounds = (bound if bound and bound <= 2 * a.shape[-1] else None for a, bound in zip(ids, powers, strict=True))
-        return replace(self, ids=tuple(ids), bounds=tuple(bounds))
 
 
 def resolve(cov: Any, batch: tuple[int, ...], n: int, **labelled: Any) -> Kind | None:

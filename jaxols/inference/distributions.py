@@ -8,6 +8,7 @@ import math
 from fractions import Fraction
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.special import erfc
 
@@ -48,8 +49,11 @@ def t_critical(alpha: Array, df: Array) -> Array:
         slope = -2 * w * inverse_beta * jnp.exp(-a * w**2) * jnp.sqrt(-1 / jnp.expm1(-(w**2)))  # 1 / sqrt is slow
         return w - jnp.log(p / alpha) * p / slope
 
-    # From the normal quantile, or a bound on it where 1 - alpha rounds to 1.
-    normal = lax.stop_gradient(jnp.minimum(lax.erf_inv(1 - alpha), jnp.sqrt(-jnp.log(alpha))))
+    # From the normal quantile, to three digits (Winitzki, 2008).
+    log_rest = jnp.where(alpha < 0.5, jnp.log(alpha * (2 - alpha)), jnp.log1p(-((1 - alpha) ** 2)))
+    half, ratio = 2 / (math.pi * 0.147) + log_rest / 2, -log_rest / 0.147
+    root = jnp.sqrt(half**2 + ratio)
+    normal = lax.stop_gradient(jnp.sqrt(jnp.where(half > 0, ratio / (root + abs(half)), root - half)))
     w = lax.fori_loop(0, _NEWTON_STEPS, newton, normal / jnp.sqrt(jnp.maximum(a - 0.25, a * 0.75)))
     return jnp.where(df > 0, jnp.sqrt(2 * a * jnp.expm1(w**2)), jnp.nan)
 
@@ -57,7 +61,7 @@ def t_critical(alpha: Array, df: Array) -> Array:
 def f_tail(f: Array, df1: Array, df2: Array, most: int) -> Array:
     """P(F > f), where df1 is a whole number up to most. NaN where f is, or a df is not positive."""
     valid, ordinary = (f == f) & (df1 > 0) & (df2 > 0), (f > 1e-30) & (f < jnp.inf)
-    a, is_odd = jnp.where(df2 > 0, df2, 1) / 2, df1 % 2 == 1
+    a, is_odd = jnp.where(df2 > 0, df2, 1) / 2, df1 > 2 * jnp.floor(df1 / 2)
     odds = jnp.where(ordinary, f, 1) * jnp.maximum(df1, 1) / (2 * a)
     u, log_rest = jnp.log1p(odds), -jnp.log1p(1 / odds)
     # From I_x(a, 1/2) or I_x(a, 1), each step in b adds x**a (1-x)**b / (b B(a, b)).
@@ -65,11 +69,13 @@ def f_tail(f: Array, df1: Array, df2: Array, most: int) -> Array:
     first = jnp.where(is_odd, 0.5, 1).astype(u.dtype)
 
     def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (p, log_term), b = state, first + i
+        (p, log_term), b = state, first + i.astype(first.dtype)
         return p + jnp.where(2 * b < df1, jnp.exp(log_term), 0), log_term + log_rest + jnp.log((a + b) / (b + 1))
 
     log_term = -a * u + first * log_rest + jnp.log(jnp.where(is_odd, inverse_beta, a) / first)
-    p, _ = lax.fori_loop(0, (most - 1) // 2, step, (jnp.where(is_odd, half, jnp.exp(-a * u)), log_term))
+    p, _ = lax.fori_loop(
+        np.int32(0), np.int32((most - 1) // 2), step, (jnp.where(is_odd, half, jnp.exp(-a * u)), log_term)
+    )
     return jnp.where(valid, jnp.where(ordinary, jnp.minimum(p, 1), jnp.where(f < 1, 1, 0)), jnp.nan)
 
 

@@ -53,8 +53,9 @@ def wald_test(operands: tuple[Solution, Array, Array]) -> WaldTest:
 
 
 @jax.jit
-def robust_fstat(solution: Solution) -> Array:
+def robust_fstat(operands: tuple[Solution]) -> Array:
     """The Wald test that all slopes are zero; NaN if the constant is among the user's own columns."""
+    (solution,) = operands
     k, p = solution.coef.shape[-1], solution.x_origin.shape[-1]
     if p == 0:
         return jnp.full_like(solution.r2, math.nan)
@@ -81,14 +82,15 @@ def _wald(solution: Solution, Z: Array, misses: Array, counts: Bool[Array, "*bat
     rows = einsum("...qk,...kj->...qj", Z, classical.scaled_root(solution))
     rows, misses = jnp.broadcast_arrays(rows, misses[..., None])
     meat, q, df = full_meat(solution), Z.shape[-2], classical.t_df(solution)
-    size = jnp.einsum("...qj,...j->...q", rows**2, abs(jnp.diagonal(meat, 0, -2, -1)), precision="highest")
+    scale = abs((meat * np.eye(meat.shape[-1], dtype=meat.dtype)).sum(-1))  # its diagonal
+    size = einsum("...qj,...j->...q", rows**2, scale)
 
     def eliminate(state: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         rows, misses = state
         products = einsum("...qj,...j->...q", rows, einsum("...jl,...l->...j", meat, rows[..., i, :]))
         # A robust meat of too low a rank leaves only rounding here.
         floor = 64 * jnp.finfo(rows.dtype).eps
-        own = einsum("...j,...j->...", rows[..., i, :] ** 2, abs(jnp.diagonal(meat, 0, -2, -1)))
+        own = einsum("...j,...j->...", rows[..., i, :] ** 2, scale)
         is_positive = (products[..., i] > floor * own) & (own > floor**2 * size[..., i])
         inverse = jnp.where(is_positive & counts[..., i], 1 / jnp.where(is_positive, products[..., i], 1), 0)
         factors = products * inverse[..., None]

@@ -42,14 +42,14 @@ def _adjusted(p: Any, method: str, axis: int | None, xp: Any) -> Any:
     tests, rank = is_test.sum(-1, keepdims=True).astype(p.dtype), xp.arange(1, ordered.shape[-1] + 1, dtype=p.dtype)
     ordered = xp.where(is_test, ordered, 1)
     if method == "holm":
-        adjusted = _running(xp, "max", ordered * (tests - rank + 1))
+        adjusted = running(xp, "max", ordered * (tests - rank + 1))
     else:
-        adjusted = _running(xp, "min", xp.where(is_test, ordered * tests / rank, 1)[..., ::-1])[..., ::-1]
+        adjusted = running(xp, "min", xp.where(is_test, ordered * tests / rank, 1)[..., ::-1])[..., ::-1]
     adjusted = xp.take_along_axis(xp.where(is_test, xp.minimum(adjusted, 1), np.nan), xp.argsort(order, axis=-1), -1)
     return adjusted.reshape(p.shape) if axis is None else xp.moveaxis(adjusted, -1, axis)
 
 
-def _running(xp: Any, extreme: str, values: Any) -> Any:
+def running(xp: Any, extreme: str, values: Any) -> Any:
     if xp is np:
         return getattr(np, f"{extreme}imum").accumulate(values, -1)
     return getattr(jax.lax, f"cum{extreme}")(values, values.ndim - 1)

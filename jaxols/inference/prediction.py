@@ -9,14 +9,11 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxols.backends import sharding
-from jaxols.core import small
 from jaxols.core.branching import everywhere
 from jaxols.core.matrices import dot, einsum, prepend, unpack_triangle
 from jaxols.core.pair import minus, power_of_two
 from jaxols.inference import classical
 from jaxols.solve.solution import Solution, full_root, is_solved
-
-_FUSED = 10  # columns; XLA fuses a short sum with the shift, and is quicker at a long one as a matrix product
 
 
 @jax.jit
@@ -38,29 +35,31 @@ def at_one_row(solution: Solution, x: Float[Array, " p"], drops_only_zeros: bool
     return jnp.where(known & in_span & is_solved(solution), dot(z, solution.shifted_coef) + solution.y_origin, math.nan)
 
 
-def from_coefficients(solution: Solution, intercept: bool) -> Solution:
-    """A slim solution, filled in well enough to predict. Without all its coefficients, a fit predicts NaN."""
-    coef, (*batch, k) = solution.coef, solution.coef.shape
-    sizes = {"x_origin": k - intercept, "exponent": k + 1 - intercept, "root": k * (k + 1) // 2, "kept": k}
-    types = {"exponent": np.int16, "kept": bool}
-    rest = {
-        name: np.broadcast_to(np.array(name == "kept", types.get(name, coef.dtype)), (*batch, size))
-        for name, size in sizes.items()
-    }
-    return solution._replace(shifted_coef=coef, y_origin=np.zeros(batch, coef.dtype), **rest)  # type: ignore[arg-type]
+def for_values(solution: Solution, intercept: bool) -> Solution:
+    """What predicts, without the root where it is known that no columns are collinear.
+
+    A slim solution predicts from its coefficients alone, and so NaN unless it has them all.
+    """
+    if solution.root is None:
+        coef, (*batch, k) = solution.coef, solution.coef.shape
+        x_origin, y_origin = (np.broadcast_to(coef.dtype.type(0), (*batch, *own)) for own in ([k - intercept], []))
+        return solution._replace(shifted_coef=coef, x_origin=x_origin, y_origin=y_origin)  # type: ignore[arg-type]
+    is_on_host = isinstance(solution.rank, np.ndarray | np.generic)
+    is_full_rank = is_on_host and ((solution.rank == solution.coef.shape[-1]) | ~is_solved(solution)).all()
+    return solution._replace(root=None) if is_full_rank else solution  # type: ignore[arg-type]
 
 
 @jax.jit
-def interval(operands: tuple[Solution, Array, Array | None, Array]) -> Array:
-    """For the mean at each row or, given their weights, for new observations."""
-    solution, X, weights, alpha = operands
+def interval(operands: tuple[Solution, Array, Array, Array | None]) -> Array:
+    """For the mean at each row or, given their weights, for new observations. t is the critical value."""
+    solution, t, X, weights = operands
     variance = variance_of(solution, _shifted_rows(solution, X))
     defined = _is_defined(solution, X) & (variance >= 0)
     if weights is not None:
         defined &= weights > 0
         variance += jnp.nan_to_num(classical.sigma(solution, jnp))[..., None] ** 2 / jnp.where(weights > 0, weights, 1)
     error = jnp.where(defined, root_of(variance), math.nan)
-    return classical.interval((predict((solution, X)), error, classical.t_df(solution), alpha))
+    return classical.ends(predict((solution, X)), error, t)
 
 
 def variance_of(solution: Solution, Z: Array) -> Float[Array, "*batch m"]:
@@ -82,8 +81,10 @@ def residuals(operands: tuple[Solution, Array, Array]) -> Array:
 
 def _is_defined(solution: Solution, X: Array) -> Bool[Array, "*batch m"]:
     """Whether the fit determines a value at each row."""
-    good, known = is_solved(solution), small.every(jnp.moveaxis(jnp.isfinite(X), -1, 0))
+    good, known = is_solved(solution), jnp.isfinite(X).all(-1)
     known &= good[..., None]
+    if solution.root is None:
+        return known
     # The test costs k times the prediction, so it runs only if some fit has collinear columns.
     operands = jax.lax.stop_gradient((solution, X))
     is_full_rank = everywhere(solution.kept.all(-1) | ~good)
@@ -97,9 +98,7 @@ def _above_origin(solution: Solution, X: Array) -> Float[Array, "*batch m"]:
     def about(origin: Array) -> Array:
         return einsum("...mp,...p->...m", _shifted_columns(X, origin.astype(dtype)), slopes)
 
-    if p <= _FUSED:
-        by_slopes = small.total(_shifted_columns(X, origin.astype(dtype)) * slopes[..., None, :], X.ndim - 1)
-    elif X.shape[:-2] == origin.shape[:-1] or sharding.is_split(origin):
+    if X.shape[:-2] == origin.shape[:-1] or sharding.is_split(origin):
         by_slopes = about(origin)
     else:  # responses that shared their design share its origin, so the rows are shifted once for all
         common = origin[tuple(slice(1 if size == 1 else None) for size in X.shape[:-2])]

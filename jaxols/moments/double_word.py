@@ -16,27 +16,17 @@ from jaxols.core.matrices import prepend
 from jaxols.core.pair import Pair, exponent_above, grid_bits, power_of_two
 from jaxols.core.passes import Greatest, Pass, Products, Total, nothing
 from jaxols.core.rows import Plan, Rows
-from jaxols.moments.moments import Moments, Origin, counting_terms, is_used, shifted
+from jaxols.moments.moments import Moments, Origin, Scale, Units, counting_terms, is_used, shifted, weight_of
 
 BLOCK_ROWS = 64
 """The most rows that a back end may add up before it renormalises the sum."""
-
-
-class Units(NamedTuple):
-    """The exponents of the powers of two by which a row is divided."""
-
-    weight: Int[Array, ""]  # of the root of the weight; 0 without weights
-    x: Int[Array, " p"]
-    y: Int[Array, ""]
 
 
 class Equilibration(NamedTuple):
     """What the extremes of a fit's rows decide."""
 
     origin: Origin
-    units: Units
-    finite: Bool[Array, ""]
-    negative_weight: Bool[Array, ""]
+    scale: Scale
 
 
 def double_word_noise(dtype: np.dtype, rows: Any) -> Any:
@@ -49,25 +39,24 @@ def scaled_row(plan: Plan, row: Rows, origin: Origin, units: Units, used: Array)
     """The row of Z and y less its origin, each in its unit and times the root of the weight."""
     z, y = shifted(row, origin, used, exact=True)
     z, y = z.scaled(power_of_two(-prepend(0, units.x), plan.working)), y.scaled(power_of_two(-units.y, plan.working))
-    if row.weights is None:
+    if (weight := weight_of(plan, row, used)) is None:
         return z, y
-    root = pair.sqrt(jnp.where(used, row.weights.astype(plan.working), 0))
-    root = root.scaled(power_of_two(-units.weight, plan.working))
+    root = pair.sqrt(weight).scaled(power_of_two(-units.weight, plan.working))
     return z * root, y * root
 
 
 def double_word_terms(plan: Plan, row: Rows, found: Equilibration) -> dict[str, Any]:
     used = is_used(plan, row)
-    z, y = scaled_row(plan, row, found.origin, found.units, used)
+    z, y = scaled_row(plan, row, found.origin, found.scale.units, used)
     products = {"zz": Products(z, z, symmetric=True), "zy": Products(z, y), "yy": Products(y, y)}
-    return products | counting_terms(plan, row, used)
+    return products | counting_terms(plan, row, used, z, z)
 
 
-def in_units(plan: Plan, totals: dict[str, Any], found: Equilibration) -> Moments:
+def double_word_moments(plan: Plan, totals: dict[str, Any], found: Equilibration, given: Any = None) -> Moments:
     """The moments of the scaled columns, from the totals of `double_word_terms`."""
-    origin, units = found.origin, found.units
+    origin, units = found.origin, found.scale.units
     scaled = Origin(origin.x * power_of_two(-units.x, plan.working), origin.y * power_of_two(-units.y, plan.working))
-    return Moments(origin=scaled, noise=double_word_noise(plan.working, totals["nobs"]), **totals)
+    return Moments(origin=scaled, noise=double_word_noise(plan.working, totals["nobs"]), scale=found.scale, **totals)
 
 
 class _Extremes(NamedTuple):
@@ -86,13 +75,14 @@ class _Extremes(NamedTuple):
     def unit(self) -> Int[Array, "*columns"]:
         return _unit(_finite_or_zero(jnp.maximum(self.high, self.minus_low)))
 
-    def is_finite(self) -> Bool[Array, ""]:
-        return ((self.high != np.inf) & (self.minus_low != np.inf)).all()
+    def has_infinity(self) -> Bool[Array, ""]:
+        return ((self.high == np.inf) | (self.minus_low == np.inf)).any()
 
 
 def _extreme_terms(plan: Plan, row: Rows, _: None) -> dict[str, Any]:
     used = is_used(plan, row)
-    weight = jnp.ones((), plan.working) if row.weights is None else row.weights.astype(plan.working)
+    weight = jnp.ones((), plan.working) if (own := weight_of(plan, row, used)) is None else own
+    unfaded = weight if row.weights is None else jnp.where(used, row.weights.astype(plan.working), 0)
 
     def extremes(values: Array) -> _Extremes:
         values = values.astype(plan.working)
@@ -103,19 +93,17 @@ def _extreme_terms(plan: Plan, row: Rows, _: None) -> dict[str, Any]:
         "x": extremes(row.X),
         "y": extremes(row.y),
         "weight": Total(jnp.where(used, weight, 0)),
-        "heaviest": Greatest(jnp.where(used, weight, 0)),
-        "negative": Total((weight < 0).astype(np.int32)),
+        "heaviest": Greatest(jnp.where(used & (weight == weight), weight, 0)),
+        "negative": Total((unfaded < 0).astype(np.int32)),
+        "infinite": Total((unfaded == np.inf).astype(np.int32)),
     }
 
 
 def _equilibrate(plan: Plan, totals: dict[str, Any], *_: None) -> Equilibration:
     x, y, weight, heaviest = totals["x"], totals["y"], totals["weight"], totals["heaviest"]
-    return Equilibration(
-        origin=Origin(x.origin(plan, weight), y.origin(plan, weight)),
-        units=Units(_unit(jnp.sqrt(_finite_or_zero(heaviest))), x.unit(), y.unit()),
-        finite=x.is_finite() & y.is_finite() & (heaviest < np.inf),
-        negative_weight=totals["negative"] > 0,
-    )
+    units = Units(_unit(jnp.sqrt(_finite_or_zero(heaviest))), x.unit(), y.unit())
+    scale = Scale(units, x.has_infinity() | y.has_infinity() | (totals["infinite"] > 0), totals["negative"] > 0)
+    return Equilibration(Origin(x.origin(plan, weight), y.origin(plan, weight)), scale)
 
 
 def _finite_or_zero(x: Array) -> Array:

@@ -61,8 +61,10 @@ def _middle(moments: Moments, equations: Equations, plan: Plan) -> tuple[Number,
     """B, and the norms to which the errors of its columns are relative."""
     if moments.fading is None:
         return equations.gram, jnp.sqrt(equations.x_size[equations.own])
-    middle, z_origin = moments.fading.gram[:-1, :-1], prepend(0, moments.origin.x)
-    size = diagonal(rounded(middle))
+    middle, z_origin = moments.fading.zz, prepend(0, moments.origin.x)
+    # The squares of old rows' factors underflow long before the factors do, and take those rows out of B.
+    lost = float(jnp.finfo(plan.working).tiny / jnp.finfo(plan.working).eps) / moments.noise
+    size = diagonal(rounded(middle)) + jnp.where(diagonal(rounded(moments.zz)) > 0, lost, 0)
     if plan.intercept:
         return middle, jnp.sqrt(size)
     return moved(middle, z_origin)[1:, 1:], jnp.sqrt(size + size[0] * z_origin**2)[1:]

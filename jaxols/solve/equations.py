@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jaxols.core.matrices import diagonal, nonzero, position, prepend
 from jaxols.core.pair import Number, rounded
 from jaxols.core.rows import Plan
-from jaxols.moments.moments import Moments, Origin, moved
+from jaxols.moments.moments import Moments, Origin, stepped
 
 
 class Squares(NamedTuple):
@@ -54,8 +54,7 @@ class Equations(NamedTuple):
         y = Squares.of(rounded(yy), rounded(zy)[0], weight, origin.y)
         x_size, y_size = x.shifted, y.shifted
         if not plan.intercept:
-            raw_y = zy + zz[0] * origin.y
-            zz, zy, yy = moved(zz, z_origin), raw_y + raw_y[:1] * z_origin, yy + (zy[0] + raw_y[0]) * origin.y
+            zz, zy, yy, *_ = stepped(moments, origin)
             x_size, y_size = x_size + x.offset, y_size + y.offset
             origin = Origin(jnp.zeros_like(origin.x), jnp.zeros_like(origin.y))
         slack = moments.noise * x_size + plan.input_eps**2 * jnp.where(position(len(x_size)) > 0, x.raw, 0)

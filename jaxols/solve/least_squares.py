@@ -27,7 +27,7 @@ def solve(
     The Solution is a draft for `finished`: its matrices are whole, and its standard errors are those for sigma = 1.
     """
     equations = Equations.of(moments, plan)
-    factor = cholesky(_penalised(equations.gram, penalty), equations.slack[equations.own])
+    factor = cholesky(penalised(equations.gram, penalty), equations.slack[equations.own])
     exact_coef, objective = regress(factor, equations.cross, equations.yy)
     shifted_coef, coef = rounded(exact_coef), raw_coef(exact_coef, equations.origin)
 
@@ -86,7 +86,7 @@ def raw_coef(shifted_coef: Number, origin: Origin) -> Float[Array, " k"]:
     )
 
 
-def _penalised(gram: Number, penalty: Array | None) -> Number:
+def penalised(gram: Number, penalty: Array | None) -> Number:
     if penalty is None:
         return gram
     index = position(len(penalty))

@@ -1,6 +1,12 @@
-"""The loss, and how far one fit's coefficients are from its minimum. None of it uses the solver's moments."""
+"""The loss, and how far one fit's coefficients are from its minimum. That is judged from the rows alone.
 
+The distance is one Newton step, which for least squares is the fit of the residuals. They are formed and summed in
+double-word arithmetic, so the step keeps its digits however small it is.
+"""
+
+import functools
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,124 +14,133 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxols.core import pair, small
-from jaxols.core.matrices import einsum, nonzero, where
-from jaxols.core.rows import Problem, Rows, input_eps
+from jaxols.core import pair
+from jaxols.core.matrices import dot, greatest, nonzero, position, prepend
+from jaxols.core.pair import Pair, power_of_two, times_power_of_two
+from jaxols.core.passes import Pass, Products, Total
+from jaxols.core.rows import Plan, Rows
+from jaxols.moments.double_word import Equilibration, double_word_moments, scaled_row
+from jaxols.moments.moments import is_used, weight_of
+from jaxols.solve.cholesky import cholesky, regress
+from jaxols.solve.equations import Equations, Squares
 from jaxols.solve.errors import promise
+from jaxols.solve.least_squares import penalised, raw_coef
 
 
-def _used(rows: Rows, dtype: np.dtype) -> tuple[Array, Array]:
-    """Which rows are complete, and their weights."""
-    complete = small.every(jnp.moveaxis(rows.X == rows.X, -1, 0)) & (rows.y == rows.y)
-    if rows.weights is None:
-        return complete, complete.astype(dtype)
-    finite = jnp.isfinite(rows.X).all(-1) & jnp.isfinite(rows.y)
-    complete = complete & (rows.weights == rows.weights) & (finite | (rows.weights != 0))
-    return complete, jnp.where(complete, rows.weights.astype(dtype), 0)
+class Candidate(NamedTuple):
+    """Coefficients of the loss with this penalty."""
+
+    coef: Float[Array, "*#batch k"]
+    ridge: Float[Array, "*#batch"] | None
 
 
-def loss_at(coef: Float[Array, "*batch k"], problem: Problem) -> Float[Array, "*batch"]:
-    (rows, ridge), dtype = problem, coef.dtype
-    (complete, weight), p = _used(rows, dtype), rows.X.shape[-1]
-    slopes, X = coef[..., coef.shape[-1] - p :], jnp.where(complete[..., None], rows.X.astype(dtype), 0)
-    fitted = small.total(jnp.moveaxis(X * slopes[..., None, :], -1, 0)) + (coef[..., :1] if coef.shape[-1] > p else 0)
-    rss = (weight * jnp.where(complete, rows.y.astype(dtype) - fitted, 0) ** 2).sum(-1)
-    return rss if ridge is None else rss + ridge.astype(dtype) * (slopes**2).sum(-1)
+class Verification(NamedTuple):
+    """What `verify` found for each fit."""
+
+    ok: Bool[Array, "*batch"]
+    """The gradient is zero up to rounding, and the digits reach what `Status.OK` promises."""
+    gradient: Float[Array, "*batch k"]
+    """`jax.grad` of `loss` at the coefficients."""
+    digits: Float[Array, "*batch"]
+    """The correct digits of the coefficients, estimated from a Newton step."""
 
 
-def check(coef: Float[Array, " k"], problem: Problem, coarse: type) -> tuple[Bool[Array, ""], Array, Float[Array, ""]]:
-    """Whether one fit's coefficients pass, the gradient and the digits, by the standards of the type coarse."""
-    gradient = jax.grad(loss_at)(coef, problem)
-    coef, (rows, ridge) = lax.optimization_barrier(lax.stop_gradient((coef, problem)))
-    weight = _used(rows, coef.dtype)[1]
-    use, intercept = weight != 0, len(coef) > rows.X.shape[-1]
-    share = weight / weight.sum()
+def row_loss(plan: Plan, row: Rows, coef: Float[Array, " k"]) -> Float[Array, ""]:
+    """A row of weight zero stays in if it is finite, for the derivative by its weight."""
+    used = is_used(plan._replace(differentiated=False), row) | is_used(plan._replace(differentiated=True), row)
+    X, y = (jnp.where(used, a.astype(plan.working), 0) for a in (row.X, row.y))
+    fitted = coef[0] + dot(X, coef[1:]) if plan.intercept else dot(X, coef)
+    square, weight = jnp.where(used, y - fitted, 0) ** 2, weight_of(plan, row, used)
+    return square if weight is None else weight * square
 
-    # The columns [1, X, y] as exact pairs, each in a unit of its own so that no square overflows.
-    zero = jnp.zeros((), coef.dtype)
-    parts = [
-        pair.widened(jnp.ones((len(use), int(intercept)), coef.dtype)),
-        pair.exact_minus(rows.X, zero),
-        pair.exact_minus(rows.y[:, None], zero),
-    ]
-    columns = where(use[:, None], jax.tree.map(lambda *a: jnp.concatenate(a, -1), *parts), 0)
-    top = abs(columns.hi).max(0)
-    exponent = jnp.where(top > 0, pair.exponent_above(top), 0)
-    columns = columns.scaled(pair.power_of_two(-exponent, coef.dtype))
-    scaled_coef = coef * pair.power_of_two(exponent[:-1] - exponent[-1], coef.dtype)
 
-    def norm(a: Array) -> Array:
-        return jnp.sqrt(einsum("n,nk->k", share, a**2))
+def penalty_loss(plan: Plan, coef: Float[Array, " k"], ridge: Array | None) -> Float[Array, ""]:
+    slopes = coef[plan.intercept :]
+    return jnp.zeros((), coef.dtype) if ridge is None else ridge.astype(coef.dtype) * dot(slopes, slopes)
 
-    centred, mean = _centred(columns, share, use)
-    size, spread = norm(columns.hi), norm(centred.hi)
-    is_slope = np.arange(len(coef)) >= intercept
-    basis = where(is_slope, centred[:, :-1], columns[:, :-1]) if intercept else columns[:, :-1]
-    residual = columns[:, -1] - (columns[:, :-1] * scaled_coef).sum(1)
-    weight_exponent = pair.exponent_above(weight.max())
-    unit_weight = weight * pair.power_of_two(-weight_exponent, coef.dtype)
-    total = unit_weight.sum()
-    if ridge is not None:  # as one more row for each slope, which pulls it toward zero
-        extra = pair.widened(jnp.eye(len(coef), dtype=coef.dtype)), pair.widened(-scaled_coef)
-        basis, residual = jax.tree.map(lambda *a: jnp.concatenate(a), (basis, residual), extra)
-        penalty = ridge.astype(coef.dtype) * pair.power_of_two(-weight_exponent - 2 * exponent[:-1], coef.dtype)
-        unit_weight = jnp.concatenate([unit_weight, jnp.where(is_slope, penalty, 0)])
-    step, slope = _newton_step(basis, residual, unit_weight, total, input_eps(rows.X.dtype) * size[:-1] * is_slope)
-    raw_step = jnp.where(is_slope, step, step - (mean[:-1] * step * is_slope).sum())
+
+def _total_loss(plan: Plan, total: Array, coef: Array, candidate: Candidate) -> Array:
+    return (total + penalty_loss(plan, coef, candidate.ridge)).astype(plan.dtype)
+
+
+LOSS = Pass(
+    lambda plan, sample, candidate: candidate.coef.astype(plan.working),
+    lambda plan, row, coef: Total(row_loss(plan, row, coef)),
+    _total_loss,
+)
+
+
+class _Start(NamedTuple):
+    found: Equilibration
+    coef: Float[Array, " k"]
+    scaled: Float[Array, " p+1"]  # on [1, X], in the units
+    shifted: Pair  # on Z, in the units
+
+
+def _start(plan: Plan, sample: Rows, given: tuple[Equilibration, Candidate]) -> _Start:
+    found, coef = lax.stop_gradient(given[0]), given[1].coef.astype(plan.working)
+    origin, scale = found
+    units, fixed = scale.units, lax.stop_gradient(coef)
+    scaled = times_power_of_two(fixed if plan.intercept else prepend(0, fixed), prepend(0, units.x) - units.y)
+    x_origin, y_origin = map(times_power_of_two, origin, (-units.x, -units.y))
+    level = dot(pair.widened(prepend(1, x_origin)), scaled) - y_origin
+    return _Start(found, coef, scaled, jax.tree.map(prepend, level, pair.widened(scaled[1:])))
+
+
+def _terms(plan: Plan, row: Rows, start: _Start) -> dict[str, Any]:
+    used, (origin, scale) = is_used(plan, row), start.found
+    z, y = scaled_row(plan, lax.stop_gradient(row), origin, scale.units, used)
+    residual = y - dot(z, start.shifted)
+    return {
+        "of_residuals": {
+            "zz": Products(z, z, symmetric=True),
+            "zy": Products(z, residual),
+            "yy": Products(residual, residual),
+            "nobs": Total(used.astype(np.int32)),
+        },
+        "y_square": Total(y.hi**2),
+        "y_total": Total(y.hi * z.hi[0]),
+        "gradient": Total(jax.grad(row_loss, 2)(plan, row, start.coef)),
+    }
+
+
+def _judge(coarse: type, plan: Plan, totals: Any, start: _Start, given: tuple[Any, Candidate]) -> Verification:
+    units, ridge, own = start.found.scale.units, given[1].ridge, slice(0 if plan.intercept else 1, None)
+    gradient = totals["gradient"] + jax.grad(penalty_loss, 1)(plan, start.coef, ridge)
+    moments = double_word_moments(plan, totals["of_residuals"], start.found)
+    equations = Equations.of(moments._replace(origin=moments.origin._replace(y=jnp.zeros_like(moments.origin.y))), plan)
+    coef, x_unit, slope, penalty = start.scaled[own], prepend(0, units.x)[own], equations.cross, None
+    if ridge is not None:
+        is_slope = position(len(coef)) >= int(plan.intercept)
+        penalty = jnp.where(is_slope, lax.stop_gradient(ridge).astype(plan.working), 0)
+        penalty = times_power_of_two(penalty, -2 * (units.weight + x_unit))
+        slope -= pair.two_product(penalty, coef)
+    factor = cholesky(penalised(equations.gram, penalty), equations.slack[equations.own])
+    step = abs(raw_coef(regress(factor, slope, equations.yy)[0], equations.origin))
 
     # As OK's promise has it: slopes against the greatest of them or y's spread, the rest against the greatest term.
-    terms = abs(scaled_coef) * size[:-1]
-    largest = jnp.maximum(terms.max(), size[-1])
-    eps = float(jnp.finfo(coarse).eps)
-    spread_scale = jnp.maximum(jnp.maximum((abs(scaled_coef) * spread[:-1]).max(), spread[-1]), eps * largest)
-    spread_scale = jnp.where(spread[-1] > 0, spread_scale, largest)
-    error = jnp.maximum(
-        (abs(raw_step) * spread[:-1]).max() / nonzero(spread_scale),
-        (abs(raw_step) * size[:-1]).max() / nonzero(largest),
-    )
-    digits = jnp.clip(-jnp.log10(error), 0, -math.log10(eps / 2))
+    x, y = equations.x, Squares.of(totals["y_square"], totals["y_total"], moments.zz.hi[0, 0], moments.origin.y)
+    size, spread, y_size, y_spread = map(jnp.sqrt, (x.raw[own], x.centred[own], y.raw, y.centred))
+    eps, terms = float(jnp.finfo(coarse).eps), abs(coef) * size
+    largest = jnp.maximum(greatest(terms), y_size)
+    widest = jnp.maximum(jnp.maximum(greatest(abs(coef) * spread), y_spread), eps * largest)
+    widest = jnp.where(y_spread > 0, widest, largest)
+    error = jnp.maximum(greatest(step * spread) / nonzero(widest), greatest(step * size) / nonzero(largest))
+    _, has_infinity, has_negative_weight = start.found.scale
+    error = jnp.where(has_infinity | has_negative_weight | (moments.nobs == 0) | (terms != terms).any(), np.nan, error)
+    digits = jnp.where(error == error, -jnp.log(jnp.clip(error, eps / 2, 1)) / math.log(10), 0)
 
     # The gradient from autodiff, in the same units. Where it overflows, the exact one stands in.
-    unit_gradient = lax.stop_gradient(gradient) * pair.power_of_two(-exponent[:-1], coef.dtype)
-    unit_gradient = unit_gradient * pair.power_of_two(-exponent[-1], coef.dtype) / (2 * weight.sum())
-    unit_gradient = jnp.where(jnp.isfinite(unit_gradient), unit_gradient, slope)
-    rounding = 64 * (len(coef) + math.sqrt(len(use))) * eps * size[:-1] * (terms.sum() + size[-1])
-    ok = (abs(unit_gradient) <= rounding).all() & (error <= promise(coarse)[0])
-    return ok, gradient, jnp.where(jnp.isnan(error), 0, digits)
+    in_units = times_power_of_two(gradient, -units.weight - x_unit) * power_of_two(
+        -units.weight - units.y, plan.working
+    )
+    in_units = jnp.where(jnp.isfinite(in_units), in_units / 2, slope.hi)
+    rounding = 64 * (len(coef) + jnp.sqrt(moments.nobs.astype(plan.working))) * eps * size * (terms.sum() + y_size)
+    ok = (abs(in_units) <= rounding).all() & (error <= promise(coarse)[0])
+    return Verification(ok, gradient.astype(plan.dtype), lax.stop_gradient(abs(digits)).astype(plan.dtype))
 
 
-def _centred(columns: pair.Pair, share: Array, use: Array) -> tuple[pair.Pair, Array]:
-    """The columns less their means, and the means. A constant column becomes exactly zero."""
-    heaviest = columns.hi[jnp.argmax(share)]
-    shifted = columns - heaviest
-    mean = einsum("n,nk->k", share, shifted.hi)
-    return where(use[:, None], shifted - mean, 0), heaviest + mean
-
-
-def _newton_step(
-    basis: pair.Pair, residual: pair.Pair, weight: Array, total: Array, slack: Array
-) -> tuple[Array, Array]:
-    """The step to the minimum, and the mean products of basis and residual that it cancels.
-
-    It leaves out directions in which the basis is zero up to the slack of its columns.
-    """
-    A, eps = basis.hi * jnp.sqrt(weight / total)[:, None], jnp.finfo(weight.dtype).eps
-    length = nonzero(jnp.sqrt((A**2).sum(0)))
-    R = jnp.linalg.qr(jnp.nan_to_num(A / length), mode="r")
-    _, singular, directions = jnp.linalg.svd(R, full_matrices=False)
-    resolved = singular > einsum("jk,k->j", abs(directions), slack / length + 32 * eps)
-    inverse = jnp.where(resolved, singular**-2, 0)
-
-    def slope_at(residual: pair.Pair) -> Array:
-        return (basis * (residual * weight)[:, None]).sum(0).hi / total
-
-    def solve(slope: Array) -> Array:
-        return einsum("jk,j->k", directions, einsum("jk,k->j", directions, slope / length) * inverse) / length
-
-    def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        step, rounds = state
-        return step + solve(slope_at(residual - (basis * step).sum(1))), rounds - 1
-
-    # One solve is enough unless the square of the condition number nears 1 / eps.
-    slope, rounds = slope_at(residual), jnp.where(inverse.max() * eps > 1e-3, 3, 0)
-    return lax.while_loop(lambda state: state[1] > 0, refine, (solve(slope), rounds))[0], slope
+CHECKS: dict[type, Pass] = {
+    coarse: Pass(_start, _terms, functools.partial(_judge, coarse)) for coarse in (np.float32, np.float64)
+}
+"""By the standards of each type."""

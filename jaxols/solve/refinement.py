@@ -12,12 +12,12 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxols.core import pair
-from jaxols.core.matrices import dot, greatest, prepend, unpack_triangle
+from jaxols.core.matrices import dot, greatest, nonzero, prepend, unpack_symmetric, unpack_triangle
 from jaxols.core.pair import exponent_above, power_of_two, times_power_of_two
 from jaxols.core.passes import Pass, Products, Total
 from jaxols.core.rows import Plan, Rows
-from jaxols.moments.double_word import Units, scaled_row
-from jaxols.moments.moments import Origin, is_used
+from jaxols.moments.double_word import scaled_row
+from jaxols.moments.moments import Origin, Units, is_used
 from jaxols.solve.errors import promise
 from jaxols.solve.least_squares import raw_coef
 from jaxols.solve.solution import Solution, Stage, Status, choose, refreshed, stored
@@ -35,17 +35,19 @@ def _start(plan: Plan, sample: Rows, solution: Solution) -> _Start:
     exponent, limit = solution.exponent.astype(np.int32), -jnp.finfo(plan.working).minexp
     coef = solution.shifted_coef if plan.intercept else prepend(0, solution.shifted_coef)
     y_norm = jnp.maximum(greatest(abs(times_power_of_two(coef, exponent))), solution.residual_norm)
-    weight_unit = jnp.zeros_like(exponent[0]) if sample.weights is None else exponent[0]
+    weight_unit = jnp.zeros_like(exponent[0]) if sample.weights is None and sample.fade is None else exponent[0]
     x_unit, y_unit = (jnp.clip(a - weight_unit, -limit, limit) for a in (exponent[1:], exponent_above(y_norm)))
     coef = times_power_of_two(coef, prepend(0, x_unit) - y_unit)
     return _Start(Origin(solution.x_origin, solution.y_origin), Units(weight_unit, x_unit, y_unit), coef)
 
 
 def _terms(plan: Plan, row: Rows, start: _Start) -> dict[str, Any]:
-    z, y = scaled_row(plan, row, start.origin, start.units, is_used(plan, row))
+    used = is_used(plan, row)
+    z, y = scaled_row(plan, row, start.origin, start.units, used)
     residual = y - dot(z, start.coef)
     raw_y = y.hi + z.hi[0] * (start.origin.y * power_of_two(-start.units.y, plan.working))
-    return {"gradient": Products(z, residual), "square": Products(residual, residual), "raw_y": Total(raw_y**2)}
+    terms = {"gradient": Products(z, residual), "square": Products(residual, residual), "raw_y": Total(raw_y**2)}
+    return terms if row.fade is None else terms | {"fade": Total(jnp.where(used, row.fade, 0))}
 
 
 def _step(plan: Plan, totals: dict[str, Any], start: _Start, solution: Solution) -> dict[str, Array]:
@@ -63,6 +65,9 @@ def _step(plan: Plan, totals: dict[str, Any], start: _Start, solution: Solution)
     drift = jnp.sqrt(rss + dot(slip, 2 * abs(uncorrelated) + slip)) - jnp.sqrt(rss)
     allowed = jnp.maximum(promise(plan.dtype)[1] * jnp.sqrt(rss), 4 * eps * jnp.sqrt(totals["raw_y"]))
 
+    if solution.effective_nobs is not None:
+        rss *= solution.effective_nobs / nonzero(totals["fade"])
+
     improves = solution.next_stage == Stage.REFINEMENT.value
     changed = {
         "coef": jnp.where(improves & (solution.coef == solution.coef), raw_coef(coef, start.origin), solution.coef),
@@ -71,7 +76,8 @@ def _step(plan: Plan, totals: dict[str, Any], start: _Start, solution: Solution)
         "status": choose((drift <= allowed) | ~has_residuals, solution.status, Status.ILL_CONDITIONED),
         "next_stage": jnp.zeros_like(solution.next_stage),
     }
-    solution = refreshed(solution._replace(root=root, **changed))
+    meat = None if solution.meat is None else unpack_symmetric(solution.meat)
+    solution = refreshed(solution._replace(root=root, meat=meat, **changed))
     return stored(changed | {"stderr": solution.stderr, "r2": solution.r2}, plan.dtype)
 
 

@@ -80,6 +80,10 @@ class Solution(NamedTuple):
     fitted: Float[Array, "*batch"] | None = None  # of a window, at its own last row
     forecast: Float[Array, "*batch"] | None = None  # at that row, from the window before
 
+    def plan(self) -> Plan:
+        """For further work on its rows, which applies no rank rule."""
+        return Plan.of(self.coef.shape[-1] > self.x_origin.shape[-1], self.coef.dtype, self.coef.dtype)
+
 
 REPORTED_FIELDS = frozenset(["coef", "stderr", "r2", "nobs", "rank", "cond", "status"])
 """Those that users get as they are."""

@@ -15,12 +15,11 @@ from jaxols.core.rows import Plan
 from jaxols.moments.double_word import (
     EQUILIBRATION,
     Equilibration,
-    Units,
+    double_word_moments,
     double_word_terms,
     given_equilibration,
-    in_units,
 )
-from jaxols.moments.moments import Moments, Origin, plain_noise, plain_terms, sampled_origin
+from jaxols.moments.moments import Moments, Origin, Units, plain_moments, plain_terms, sampled_origin
 from jaxols.solve.errors import Amplification, promise
 from jaxols.solve.least_squares import solve
 from jaxols.solve.refinement import REFINEMENT
@@ -50,7 +49,7 @@ def sharing_axes(batch: tuple[int, ...], own: tuple[int, ...], p: int) -> tuple[
 
 def further_stages(plan: Plan, has_ridge: bool) -> list[tuple[Stage, Plan]]:
     """What may follow the plain stage, in order. Responses with gaps of their own then start again, unshared."""
-    stages = [Stage.DOUBLE_WORD, Stage.REFINEMENT] if _can_refine(plan, has_ridge) else [Stage.DOUBLE_WORD]
+    stages = [Stage.DOUBLE_WORD, Stage.REFINEMENT] if can_refine(plan, has_ridge) else [Stage.DOUBLE_WORD]
     ladder = [(stage, plan) for stage in stages]
     if plan.shared:
         ladder += [(stage, plan._replace(shared=False)) for stage in (Stage.PLAIN, *stages)]
@@ -75,7 +74,7 @@ def solve_plain(moments: Moments, ridge: Array | None, plan: Plan, min_obs: Any 
     """Solve plain moments, and decide which stage the fit needs next."""
     solution, growth = solve(moments, _penalty(ridge, moments, plan), plan, min_obs)
     next_stage: Any = Stage.DOUBLE_WORD
-    if has_rows and _can_refine(plan, ridge is not None):
+    if has_rows and can_refine(plan, ridge is not None):
         next_stage = choose(_is_refinable(growth, moments, plan), Stage.REFINEMENT, next_stage)
     next_stage = choose(_is_accurate(growth, moments.noise, plan), Stage.DONE, next_stage)
     next_stage = choose(growth.constant * moments.noise < 0.1, next_stage, Stage.DOUBLE_WORD)
@@ -87,13 +86,18 @@ def solve_plain(moments: Moments, ridge: Array | None, plan: Plan, min_obs: Any 
 
 
 def solve_double_word(
-    moments: Moments, found: Equilibration, ridge: Array | None, plan: Plan, min_obs: Any = 1, has_rows: Any = True
+    moments: Moments, ridge: Array | None, plan: Plan, min_obs: Any = 1, has_rows: Any = True, is_short: Any = True
 ) -> Solution:
-    """Solve double-word moments in their units. What this stage cannot vouch for is ILL_CONDITIONED."""
+    """Solve double-word moments in their units. What this stage cannot vouch for is ILL_CONDITIONED.
+
+    The rows of a fit that is not short are read again only where the promise needs that.
+    """
+    assert moments.scale is not None
+    units, has_infinity, has_negative_weight = moments.scale
     coef_limit, stderr_limit = (error / moments.noise for error in promise(plan.dtype))
     penalty = _penalty(ridge, moments, plan)
     if penalty is not None:
-        penalty = times_power_of_two(penalty, -2 * (found.units.weight + _column_units(found.units, plan)))
+        penalty = times_power_of_two(penalty, -2 * (units.weight + _column_units(units, plan)))
     solution, growth = solve(moments, penalty, plan, min_obs)
 
     trusted = ((growth.coef <= coef_limit / 2) & (growth.inverse <= stderr_limit / 2)) | (solution.rank == 0)
@@ -101,19 +105,21 @@ def solve_double_word(
     if penalty is not None:
         trusted &= (penalty < np.inf).all()  # in these units it may overflow
     # Only the rows can give residuals that large terms hide.
-    can_refine = jnp.asarray(has_rows & _can_refine(plan, ridge is not None))
+    may_refine = jnp.asarray(has_rows & can_refine(plan, ridge is not None))
     little_cancels = growth.cancellation < (5 if ridge is None else 100)
-    trusted &= can_refine | (growth.rss <= stderr_limit) | little_cancels | _is_rounding(growth, moments.noise, plan)
-    next_stage = choose(can_refine & trusted & ~(growth.rss <= stderr_limit / 100), Stage.RESIDUALS, Stage.DONE)
+    has_residuals = (growth.rss <= stderr_limit) | little_cancels | _is_rounding(growth, moments.noise, plan)
+    trusted &= may_refine | has_residuals
+    gains = ~has_residuals | (is_short & ~(growth.rss <= stderr_limit / 100))
+    next_stage = choose(may_refine & trusted & gains, Stage.RESIDUALS, Stage.DONE)
 
     status = choose(trusted | (solution.status == Status.TOO_FEW_ROWS.value), solution.status, Status.ILL_CONDITIONED)
-    status = choose(found.negative_weight, Status.INVALID_WEIGHTS, choose(found.finite, status, Status.NON_FINITE))
+    status = choose(has_negative_weight, Status.INVALID_WEIGHTS, choose(has_infinity, Status.NON_FINITE, status))
     if ridge is not None:
         status = choose(ridge < 0, Status.INVALID_WEIGHTS, choose(ridge < np.inf, status, Status.NON_FINITE))
-    return finished(_in_own_units(solution, found.units, plan)._replace(status=status, next_stage=next_stage), plan)
+    return finished(_in_own_units(solution, units, plan)._replace(status=status, next_stage=next_stage), plan)
 
 
-def _can_refine(plan: Plan, has_ridge: bool) -> bool:
+def can_refine(plan: Plan, has_ridge: bool) -> bool:
     """Refinement reads the factor as it is stored, and results narrower than their arithmetic have no need of it."""
     return not has_ridge and plan.working == plan.dtype
 
@@ -193,11 +199,11 @@ def _in_own_units(solution: Solution, units: Units, plan: Plan) -> Solution:
 
 
 def _finish_plain(plan: Plan, totals: dict[str, Any], origin: Origin, ridge: Array | None) -> Fields:
-    return fields(solve_plain(Moments(origin=origin, noise=plain_noise(plan, totals["nobs"]), **totals), ridge, plan))
+    return fields(solve_plain(plain_moments(plan, totals, origin), ridge, plan))
 
 
 def _finish_double_word(plan: Plan, totals: dict[str, Any], found: Equilibration, given: tuple[Any, Any]) -> Fields:
-    return fields(solve_double_word(in_units(plan, totals, found), found, given[1], plan))
+    return fields(solve_double_word(double_word_moments(plan, totals, found), given[1], plan))
 
 
 PLAIN = Pass(sampled_origin, plain_terms, _finish_plain)

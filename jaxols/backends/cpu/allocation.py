@@ -42,10 +42,12 @@ class Outputs(NamedTuple):
     block_sizes: list[int]
 
     @classmethod
-    def of(cls, nodes: Any, batches: Mapping[Level, tuple[int, ...]], apart: Container[str]) -> Outputs:
+    def of(cls, nodes: Any, batches: Mapping[Level, tuple[int, ...]], apart: Container[str], rows: int = 0) -> Outputs:
+        """With a number of rows, the last batch axis and each array's own first one are one axis of that length."""
         arrays, sizes = [], [0, 0]
         for name, node in by_name(nodes).items():
-            shape, block = batches[node.level] + node.shape, int(name in apart)
+            batch, block = batches[node.level], int(name in apart)
+            shape = (*batch[:-1], rows, *node.shape[1:]) if rows else batch + node.shape
             arrays.append(_Output(name, shape, node.dtype, block, sizes[block]))
             sizes[block] += math.ceil(math.prod(shape) * node.dtype.itemsize / CACHE_LINE) * CACHE_LINE
         return cls(jax.tree.structure(nodes), arrays, sizes)

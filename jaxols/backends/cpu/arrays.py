@@ -1,12 +1,12 @@
 """Emits a graph of small arrays: gives each stored node its place, and writes the loops in order."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jaxols.backends import graph
 from jaxols.backends.cpu import elementwise, fusion, routines
 from jaxols.backends.cpu.buffers import UNROLLED, Buffer, Memory
-from jaxols.backends.cpu.code import INDEX
+from jaxols.backends.cpu.code import INDEX, Index, Variable
 from jaxols.backends.cpu.fusion import Loop
 from jaxols.backends.cpu.loops import FusedLoop, fill
 from jaxols.backends.cpu.reader import Reader
@@ -20,6 +20,8 @@ class Arrays(Reader):
         super().__init__(memory)
         self.lasting = False
         """Whether shared arrays must outlast the call."""
+        self.before_step: Callable[[Index], None] = lambda turn: None
+        """Writes what is to be done before each step of a scan."""
 
     def compute(self, nodes: Sequence[Node], places: Sequence[tuple[Node, Buffer]] = ()) -> None:
         """Compute the nodes, and those that are to be written to a given place."""
@@ -65,6 +67,8 @@ class Arrays(Reader):
             FusedLoop(self, loop, targets).emit()
         elif node.op == "scan":
             self._scan(node, list(targets.values()))
+        elif node.op == "while":
+            self._while(node, list(targets.values()))
         elif node.op == "dynamic_slice":
             self._dynamic_slice(node, targets[node.results[0]])
         elif node.op != "concatenate":  # whose parts are in their places
@@ -78,12 +82,32 @@ class Arrays(Reader):
         items = [self.new_buffer(graph.copy(a, max(a.level, Level.SHARED))) for a in operands[carried:]]
         self.compute([], list(zip(operands[carried:], items, strict=True)))
         for turn in self.code.range(0, len(steps)):
+            self.before_step(turn)
             i = turn * steps.step + steps.start
             self.buffers.update(zip(arguments, [*carry, *(buffer.item(i) for buffer in items)], strict=True))
-            new = [self.new_buffer(a) for a in arguments[:carried]]
-            places = [*new, *(buffer.item(i) for buffer in results[carried:])]
-            self.compute([], list(zip(returns, places, strict=True)))
-            self.compute([], [(self.held(source), target) for source, target in zip(new, carry, strict=True)])
+            self._step(returns, carry, [buffer.item(i) for buffer in results[carried:]])
+
+    def _while(self, node: Node, carry: list[Buffer]) -> None:
+        (arguments, returns), test, start = (
+            node.params["body"],
+            node.params["test"],
+            node.inputs[node.params["fixed"] :],
+        )
+        self.compute([], [(graph.copy(a, node.level), buffer) for a, buffer in zip(start, carry, strict=True)])
+        self.buffers.update(zip(arguments, carry, strict=True))
+        stopped = Variable(self.code.constant(0))
+        with self.code.repeat(stopped, 1):
+            self.compute([test])
+            goes_on = self.code.in_any_lane(self.read(test, ()))
+            stopped.set(self.code.select(goes_on, 0, 1))
+            with self.code.when(goes_on):
+                self._step(returns, carry, [])
+
+    def _step(self, returns: Sequence[Node], carry: list[Buffer], others: list[Buffer]) -> None:
+        """The body of a loop. The new carry may read the old one anywhere, so it is first put aside."""
+        new = [self.new_buffer(self.held(buffer)) for buffer in carry]
+        self.compute([], list(zip(returns, [*new, *others], strict=True)))
+        self.compute([], [(self.held(source), target) for source, target in zip(new, carry, strict=True)])
 
     def _dynamic_slice(self, node: Node, target: Buffer) -> None:
         whole, *starts = node.inputs

@@ -10,6 +10,7 @@ import struct
 import threading
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxols.backends.cpu import kernel, machine
@@ -17,7 +18,10 @@ from jaxols.backends.cpu.allocation import Outputs
 from jaxols.backends.cpu.buffers import Machine, row_major
 from jaxols.backends.cpu.kernel import Kernel, Operand, Signature
 from jaxols.backends.graph import Level
+from jaxols.core.backend import Batch
 from jaxols.core.passes import Pass, sample_rows
+from jaxols.core.rows import Rows
+from jaxols.core.tables import is_shared
 from jaxols.solve.solution import REPORTED_FIELDS
 
 WIDE = 48
@@ -26,6 +30,7 @@ WIDE = 48
 WORTH_A_THREAD = 1e5
 """Nanoseconds, as `Call.cost` guesses them."""
 
+_FEW_COLUMNS = 4
 _LONGEST = 2**14  # rows in a block; the sums of its tiles then stay within `plain_noise`
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
@@ -38,14 +43,6 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
     )
 
 
-class Batch(NamedTuple):
-    """The fits of a call."""
-
-    shape: tuple[int, ...]
-    columns: int
-    sharing: tuple[int, ...] = ()  # axes along which the fits share every input that has the size 1 on all of them
-
-
 class Call(NamedTuple):
     function: Any
     kernel: Kernel
@@ -55,6 +52,7 @@ class Call(NamedTuple):
     lanes: int
     fits: int
     cost: float  # about how many nanoseconds one vector of fits takes in plain arithmetic
+    row_cost: float  # and how many more for each row that a Source gives them
     blocks: int  # into which the rows are to be cut
     results: Outputs
     totals: Outputs
@@ -80,12 +78,19 @@ def describe(
 
     With blocks, a number and a length, each block of rows is a fit along a new first axis.
     """
-    arrays, ndim, count = [_Input(*a) for a in described], len(batch.shape), structure.children()[0].num_leaves
-    operands = tuple(Operand(a.shape[ndim + (i < count) :], a.dtype, _level(a, batch)) for i, a in enumerate(arrays))
-    if batch.sharing:  # each number of a shared design is then loaded for twice as many responses
+    ndim, numbered = len(batch.shape), structure.unflatten(range(len(described)))
+    count = structure.children()[0].num_leaves if isinstance(numbered[0], Rows) else 0
+    unbatched = set(jax.tree.leaves([node for node in jax.tree.leaves(numbered, is_shared) if is_shared(node)]))
+    arrays = [_with_axes(_Input(*a), ndim * (i in unbatched)) for i, a in enumerate(described)]
+    operands = tuple(
+        Operand(a.shape[ndim + (i < count) :], a.dtype, None if i in unbatched else _level(a, batch))
+        for i, a in enumerate(arrays)
+    )
+    # Each number of a shared design is then loaded for twice as many responses, and two small solves overlap.
+    if batch.sharing or (batch.stretch and batch.columns <= _FEW_COLUMNS):
         target = target.paired()
     with _compiling:
-        function, emitted = compiled(Signature(reading, plan, structure, operands, target))
+        function, emitted = compiled(Signature(reading, plan, structure, operands, target, bool(batch.stretch)))
     lanes = target.lanes if any(operand.level == Level.VARYING for operand in operands) else 1
 
     n = arrays[0].shape[ndim] if count else 0
@@ -102,18 +107,20 @@ def describe(
         Level.SHARED: tuple(1 if axis in batch.sharing else size for axis, size in enumerate(batch.shape)),
     }
     k, fits = batch.columns + 2, math.prod(batch.shape)
-    cost = (n + k + 20) * (k + 8) * (1 if batch.sharing else k * lanes / 8) / 5
+    row_cost = (k + 8) * (1 if batch.sharing else k * lanes / 8) / 5
+    cost = (n + (k + 20) * max(batch.stretch, 1) * batch.solves) * row_cost
     return Call(
         function=function,
         kernel=emitted,
-        layout=_layout(inputs, n, batches, order, lanes),
+        layout=_layout(inputs, n, batches, order, lanes, batch),
         row_arrays=count,
         order=order,
         lanes=lanes,
         fits=fits,
         cost=cost,
+        row_cost=row_cost,
         blocks=_block_count(n, batch, lanes, cost),
-        results=Outputs.of(emitted.results, batches, REPORTED_FIELDS),
+        results=Outputs.of(emitted.results, batches, REPORTED_FIELDS, batch.rows),
         totals=Outputs.of(emitted.totals, batches, ()),
     )
 
@@ -135,16 +142,28 @@ def _sample(a: _Input, ndim: int, n: int) -> _Input:
     return _Input((*a.shape[:ndim], 3, *a.shape[ndim + 1 :]), strides, a.dtype)
 
 
+def _with_axes(a: _Input, count: int) -> _Input:
+    return _Input((1,) * count + a.shape, (0,) * count + a.strides, a.dtype)
+
+
 def _with_blocks(a: _Input, number: int, stride: int) -> _Input:
     return _Input((number, *a.shape), (stride, *a.strides), a.dtype)
 
 
 def _layout(
-    inputs: list[_Input], n: int, batches: dict[Level, tuple[int, ...]], order: tuple[int, ...], lanes: int
+    inputs: list[_Input],
+    n: int,
+    batches: dict[Level, tuple[int, ...]],
+    order: tuple[int, ...],
+    lanes: int,
+    batch: Batch,
 ) -> bytes:
     """As `frame` describes it."""
     shape, shared_shape = batches[Level.VARYING], batches[Level.SHARED]
-    spread = [*((a.shape, a.strides) for a in inputs), *((own, row_major(own)) for own in (shape, shared_shape))]
+    places = [(own, row_major(own)) for own in (shape, shared_shape)]
+    if batch.stretch:
+        places = [(shape, (*row_major((*shape[:-1], batch.rows))[:-1], batch.stretch))] * 2
+    spread = [*((a.shape, a.strides) for a in inputs), *places]
     axes: list[tuple[int, list[int]]] = []
     for axis in (axis for axis in reversed(order) if shape[axis] > 1):
         strides = [steps[axis] if sizes[axis] > 1 else 0 for sizes, steps in spread]

@@ -161,6 +161,10 @@ class Code:
         a, b = (self.spread(value, max(condition.lanes, value.lanes)) for value in (a, b))
         return self.value(a.dtype, a.lanes, f"select {condition}, {a}, {b}")
 
+    def in_any_lane(self, conditions: Value) -> Value:
+        bits = self.named(f"bitcast {conditions} to i{conditions.lanes}")
+        return self.value(BOOL, 1, f"icmp ne i{conditions.lanes} {bits}, 0")
+
     def least(self, a: Index, b: Index) -> Index:
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.select(self.less(a, b), a, b)
 

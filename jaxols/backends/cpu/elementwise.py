@@ -9,15 +9,16 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxols.backends import graph
 from jaxols.backends.cpu.code import BOOL, Code, Value
 from jaxols.backends.graph import Body, Node
-from jaxols.core.pair import exponent_above, power_of_two
+from jaxols.core.pair import exponent_above, power_of_two, times_power_of_two
 
 _BINARY = {  # for floats, signed integers, and unsigned ones
     "add": ("fadd", "add", "add"),
+    "add_any": ("fadd", "add", "add"),
     "sub": ("fsub", "sub", "sub"),
     "mul": ("fmul", "mul", "mul"),
     "div": ("fdiv", None, None),
@@ -33,6 +34,7 @@ _BINARY = {  # for floats, signed integers, and unsigned ones
     "gt": ("fcmp ogt", "icmp sgt", "icmp ugt"),
     "ge": ("fcmp oge", "icmp sge", "icmp uge"),
 }
+_FROM_THE_C_LIBRARY = ("erfc", "exp", "expm1", "log1p")  # only distributions need them, once for each result
 
 
 def apply(code: Code, node: Node, values: Sequence[Value]) -> Value:
@@ -46,14 +48,20 @@ def apply(code: Code, node: Node, values: Sequence[Value]) -> Value:
     if op in ("max", "min"):
         takes_x = _binary(code, "gt" if op == "max" else "lt", x, values[1])
         return code.select(takes_x | _binary(code, "ne", x, x) if x.dtype.kind == "f" else takes_x, x, values[1])
+    if op == "integer_pow" and node.params["options"]["y"] == 1:
+        return x
     if op == "square" or (op == "integer_pow" and node.params["options"]["y"] == 2):
         return _binary(code, "mul", x, x)
     if op == "neg":
         return code.value(x.dtype, x.lanes, f"fneg {x}") if x.dtype.kind == "f" else 0 - x
     if op == "not":
         return code.binary("xor", x, 1 if x.dtype == BOOL else -1)
-    if op in ("abs", "sqrt", "fma") and x.dtype.kind == "f":
+    if op in ("abs", "floor", "sqrt", "fma") and x.dtype.kind == "f":
         return code.intrinsic("fabs" if op == "abs" else op, *values)
+    if op in _FROM_THE_C_LIBRARY:
+        return _by_lane(code, op, x)
+    if op == "load":
+        return _load(code, node.dtype, *values)
     if op == "is_finite":
         return code.binary("fcmp olt", code.intrinsic("fabs", x), math.inf, BOOL)
     if op == "bitcast_convert_type":
@@ -94,6 +102,26 @@ def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     return a * b + c
 
 
+@jax.jit
+def load(address: Array, offset: Array, model: Array) -> Array:
+    """A routine: the number of the model's type that lies at address + offset. Only a kernel can read it."""
+    return (address + offset).astype(model.dtype)
+
+
+def _load(code: Code, dtype: np.dtype, address: Value, offset: Value) -> Value:
+    lanes = range(max(address.lanes, offset.lanes))
+    pointers = [code.at(code.as_pointer(code.lane(address, i)), code.lane(offset, i)) for i in lanes]
+    return code.vector([code.load(pointer, dtype) for pointer in pointers])
+
+
+def _by_lane(code: Code, name: str, x: Value) -> Value:
+    double = np.dtype(np.float64)
+    code.others[name] = f"declare double @{name}(double)"
+    wide = x if x.dtype == double else convert(code, x, double)
+    wide = code.vector([code.value(double, 1, f"call double @{name}({code.lane(wide, i)})") for i in range(x.lanes)])
+    return wide if x.dtype == double else convert(code, wide, x.dtype)
+
+
 def _binary(code: Code, op: str, a: Value, b: Value, may_fuse: bool = False) -> Value:
     instruction = _BINARY[op]["fi".find(a.dtype.kind)]
     if instruction is None:
@@ -124,7 +152,24 @@ def _logarithm(x: Array) -> Array:
     return exponent.astype(x.dtype) * math.log(2) + ratio * series
 
 
+def _power_of_two(x: Array) -> Array:
+    """For x up to 0: with x = e + r and a whole number e, 2**x is 2**e exp(r log 2)."""
+    x, info = jnp.maximum(x, -1100), jnp.finfo(x.dtype)
+    rounder = jnp.asarray(1.5 * 2**info.nmant, x.dtype)  # the sum with it holds the nearest integer in its last bits
+    exponent = lax.bitcast_convert_type(x + rounder, f"int{info.bits}") - lax.bitcast_convert_type(
+        rounder, f"int{info.bits}"
+    )
+    rest, series = x - ((x + rounder) - rounder), jnp.zeros_like(x)
+    for power in range(13, -1, -1):  # the rest is within 1/2, so the next term is below 1e-17
+        series = fused_multiply_add(series, rest, jnp.asarray(math.log(2) ** power / math.factorial(power), x.dtype))
+    return times_power_of_two(series, exponent)
+
+
 ROUTINES: Mapping = {
+    "load": lambda address, offset, model: [
+        graph.elementwise("load", *_with_one_rank(address, offset), dtype=model.dtype)
+    ],
+    "exp2": lambda x: [graph.trace(_power_of_two, x, routines=ROUTINES)],
     "two_product": _two_product,
     "fused_multiply_add": lambda *operands: [graph.elementwise("fma", *_with_one_rank(*operands))],
     "log": lambda x: [graph.trace(_logarithm, x, routines=ROUTINES)],

@@ -10,12 +10,12 @@ It does the fits from first to stop. Sizes and strides are in the layout, so a k
                for each batch axis, from the fastest: size, each input's stride, and the strides of the two batches
 
 The inputs are the arrays of the rows, their samples, and the given arrays. Results and totals are contiguous, over the
-whole batch if they vary, and otherwise over the batch of the shared inputs.
+whole batch if they vary, and otherwise over the batch of the shared inputs. For stretches of a series, the
+strides of the two batches count rows.
 """
 
 import contextlib
 import enum
-import math
 from collections.abc import Sequence
 
 from jaxols.backends.cpu.code import INDEX, Code, Index, Value, Variable
@@ -42,7 +42,8 @@ def argument(code: Code, name: str) -> Value:
 class Frame:
     """The fits from first on that fill one vector. Spare lanes repeat one of them, down to its last store."""
 
-    def __init__(self, code: Code, inputs: Sequence[Node], first: Value, lanes: int) -> None:
+    def __init__(self, code: Code, inputs: Sequence[Node], first: Value, lanes: int, shares: bool) -> None:
+        """shares is whether some inputs are the same only for runs of fits."""
         self._code, self._inputs, stop = code, inputs, argument(code, "stop")
         self.count = code.least(stop - first, lanes)
         fits, chosen = Variable(code.least(code.lane_numbers(lanes) + first, stop - 1)), self._pointer(0)
@@ -51,11 +52,11 @@ class Frame:
             fits.set(code.vector([code.load(code.as_pointer(code.lane(addresses, i))) for i in range(lanes)]))
 
         design = code.constant(0)
-        if any(node.level == Level.SHARED for node in inputs):
+        if shares:
             design = code.lane(fits.get(), 0) // self._layout(1)
-            shares = code.less(fits.get(), (design + 1) * self._layout(1))
-            self.count = code.least(self.count, sum(code.select(code.lane(shares, i), 1, 0) for i in range(lanes)))
-            fits.set(code.select(shares, fits.get(), code.lane(fits.get(), 0)))
+            is_alike = code.less(fits.get(), (design + 1) * self._layout(1))
+            self.count = code.least(self.count, sum(code.select(code.lane(is_alike, i), 1, 0) for i in range(lanes)))
+            fits.set(code.select(is_alike, fits.get(), code.lane(fits.get(), 0)))
         self.is_fresh = code.binary("xor", code.equal(code.load("%scratch"), design), 1)
         """Whether the scratch area still lacks what these fits share."""
         code.store(design, "%scratch")
@@ -80,9 +81,9 @@ class Frame:
         strides = (self._layout(_HEADER + _PER_INPUT * number + i) for i in range(_PER_INPUT))
         return Source(addresses if node.level == Level.VARYING else self._code.lane(addresses, 0), *strides)
 
-    def output(self, number: int, node: Node, place: Value) -> Value:
-        """The address of a fit's part of a result or, counting on after those, of a total."""
-        return self._pointer(1 + len(self._inputs) + number) + place * (math.prod(node.shape) * node.dtype.itemsize)
+    def output(self, number: int, size: int, place: Value) -> Value:
+        """The address of a fit's part of a result or, counting on after those, of a total. size is in bytes."""
+        return self._pointer(1 + len(self._inputs) + number) + place * size
 
     def _offsets(self, fits: Variable, lanes: int) -> list[Value]:
         """Unravel the flat positions, and apply each input's strides and those of the two batches."""

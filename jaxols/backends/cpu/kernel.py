@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ from jax import lax
 from jaxols.backends import graph
 from jaxols.backends.cpu import elementwise, machine, transfer
 from jaxols.backends.cpu.arrays import Arrays
-from jaxols.backends.cpu.buffers import Buffer, Machine, Memory, row_major
-from jaxols.backends.cpu.code import INDEX, Code, Variable
+from jaxols.backends.cpu.buffers import CACHE_LINE, Buffer, Machine, Memory, row_major
+from jaxols.backends.cpu.code import INDEX, Code, Index, Value, Variable
 from jaxols.backends.cpu.frame import ARGUMENTS, Frame, Phase, argument
 from jaxols.backends.cpu.tiles import RowLoop
 from jaxols.backends.cpu.totals import Accumulator
 from jaxols.backends.graph import Level, Node
 from jaxols.core.passes import Pass, map_reductions
+from jaxols.core.ranges import Source
 from jaxols.core.rows import Rows
 
 _SAMPLE = 3  # rows
@@ -32,7 +34,15 @@ class Operand(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    level: Level
+    level: Level | None  # None if it has no batch axes
+
+
+class Piece(NamedTuple):
+    """Some consecutive rows of a Source."""
+
+    first: Any
+    count: Any
+    source: Source
 
 
 class Masked(NamedTuple):
@@ -50,6 +60,7 @@ class Signature(NamedTuple):
     structure: Any  # of (rows, given)
     operands: tuple[Operand, ...]
     machine: Machine
+    in_stretches: bool
 
 
 class Kernel(NamedTuple):
@@ -69,17 +80,28 @@ class _Emitter:
         self.code = Code(f"internal void @fits({ARGUMENTS}) noinline #0")
         self.memory = Memory(self.code, "%scratch", signature.machine)
         self.arrays = Arrays(self.memory)
-        self.levels = sorted({operand.level for operand in signature.operands})
+        self.levels = sorted({operand.level for operand in signature.operands if operand.level is not None})
+        self.in_stretches = signature.in_stretches
 
         (prepare, terms, finish), plan = signature.reading, signature.plan
         types = [operand.dtype for operand in signature.operands]
-        nodes = [graph.given(shape, _loaded_type(dtype), level) for shape, dtype, level in signature.operands]
+        nodes = [
+            graph.given(shape, _loaded_type(dtype), level or Level.SHARED) for shape, dtype, level in signature.operands
+        ]
         row, given = jax.tree.unflatten(signature.structure, nodes)
-        sample = jax.tree.map(lambda a: graph.given((_SAMPLE, *a.shape), a.dtype, a.level), row)
-        self.row, self.sample, self.given = map(jax.tree.leaves, (row, sample, given))
-
-        constants = _trace(lambda sample, given: prepare(plan, _as_numbers(sample, types), given), sample, given)
-        self.terms = _trace(lambda row, constants: terms(plan, _as_numbers(row, types), constants), row, constants)
+        self.piece = row if isinstance(row, Piece) else None
+        if self.piece is None:
+            sample = jax.tree.map(lambda a: graph.given((_SAMPLE, *a.shape), a.dtype, a.level), row)
+            self.row, self.sample, self.given = map(jax.tree.leaves, (row, sample, given))
+            constants = _trace(lambda sample, given: prepare(plan, _as_numbers(sample, types), given), sample, given)
+            self.terms = _trace(lambda row, constants: terms(plan, _as_numbers(row, types), constants), row, constants)
+        else:
+            self.row, self.sample, self.given = [graph.given((), np.int32, self.levels[-1])], [], nodes  # a counter
+            constants = _trace(lambda piece, given: prepare(plan, piece.source.sample(), given), row, given)
+            self.terms = _trace(
+                lambda piece, i, constants: terms(plan, piece.source.at(piece.first + i), constants),
+                *(row, *self.row, constants),
+            )
         self.accumulators = map_reductions(lambda term: Accumulator(self.arrays, term, self.levels[0]), self.terms)
         self.totals = jax.tree.map(lambda accumulator: accumulator.total, self.accumulators)
         results = _trace(lambda *arguments: finish(plan, *arguments), self.totals, constants, given)
@@ -88,7 +110,8 @@ class _Emitter:
     def kernel(self) -> Kernel:
         code, position = self.code, Variable(argument(self.code, "first"))
         with code.repeat(position, argument(code, "stop")) as first:
-            frame = Frame(code, [*self.row, *self.sample, *self.given], first, self.memory.lanes(self.levels[-1]))
+            inputs = self.given if self.piece else [*self.row, *self.sample, *self.given]
+            frame = Frame(code, inputs, first, self.memory.lanes(self.levels[-1]), Level.SHARED in self.levels)
             self._fit(frame)
             position.set(first + frame.count)
 
@@ -101,18 +124,28 @@ class _Emitter:
 
     def _fit(self, frame: Frame) -> None:
         code, terms = self.code, jax.tree.leaves(self.terms)
-        needed, by_row = graph.ancestors([*terms, *jax.tree.leaves(self.results)]), set(self.row)
+        needed, by_row = (
+            graph.ancestors([*terms, *jax.tree.leaves(self.results), *(self.piece or ())[:2]]),
+            set(self.row),
+        )
         for node in needed:
             if not by_row.isdisjoint(node.inputs):
                 by_row.add(node)
         self._prepare(frame, set(needed), graph.frontier(terms, lambda node: node not in by_row))
         if terms:
             with code.unless(frame.is_in(Phase.FINISH)):
-                RowLoop(self.arrays, self.row, by_row, jax.tree.leaves(self.accumulators)).emit(frame)
+                loop = RowLoop(self.arrays, self.row, by_row, jax.tree.leaves(self.accumulators), bool(self.piece))
+                loop.emit(frame, self._most_rows(self.piece) if self.piece else frame.rows)
             with code.unless(frame.is_in(Phase.WHOLE)):
                 self._exchange_totals(frame)
         with code.unless(frame.is_in(Phase.SUM)):
             self._finish(frame)
+
+    def _most_rows(self, piece: Piece) -> Value:
+        code, counts = self.code, elementwise.convert(self.code, self.arrays.read(piece.count, ()), INDEX)
+        return functools.reduce(
+            lambda a, b: code.select(code.less(a, b), b, a), (code.lane(counts, i) for i in range(counts.lanes))
+        )
 
     def _prepare(self, frame: Frame, needed: set[Node], constants: Sequence[Node]) -> None:
         """Load the small inputs, and compute all that is the same for each row."""
@@ -136,17 +169,32 @@ class _Emitter:
 
     def _finish(self, frame: Frame) -> None:
         results = jax.tree.leaves(self.results)
+        if self.in_stretches:
+            self.arrays.before_step = functools.partial(self._prefetch_results, frame)
         for level in self._each_level(frame):
             own = {number: (a, self.arrays.new_buffer(a)) for number, a in enumerate(results) if a.level == level}
             self.arrays.compute(_up_to(level, results), list(own.values()))
             short = []
             for number, (node, buffer) in own.items():
                 if math.prod(node.shape) >= buffer.lanes > 1:
-                    transfer.store(buffer, frame.output(number, node, frame.places[level]))
+                    transfer.store(buffer, frame.output(number, self._size(node), frame.places[level]))
                 else:
                     short.append((number, self.arrays.held(buffer)))
             for inside, outside in self._lane_by_lane(frame, short, level):
                 self.arrays.copy(inside, outside)
+
+    def _prefetch_results(self, frame: Frame, turn: Index) -> None:
+        """Those of a vector's stretches usually lie together. Stores would wait for them, with nothing else to do."""
+        code, level = self.code, self.levels[-1]
+        place = code.lane(frame.places[level], 0) + turn * self.memory.lanes(level)
+        for number, node in enumerate(jax.tree.leaves(self.results)):
+            share = code.as_pointer(frame.output(number, self._size(node), place))
+            for offset in code.range(0, self._size(node) * self.memory.lanes(level), CACHE_LINE, unroll=8):
+                code.prefetch(code.at(share, offset))
+
+    def _size(self, output: Node) -> int:
+        """The bytes from one place to the next."""
+        return math.prod(output.shape[self.in_stretches :]) * output.dtype.itemsize
 
     def _each_level(self, frame: Frame) -> Iterator[Level]:
         for level in sorted({Level.SHARED, *self.levels}):
@@ -164,7 +212,7 @@ class _Emitter:
         for lane in code.range(0, self.memory.lanes(level) if own else 0):
             place = code.load(code.at(places, lane, INDEX.itemsize))
             for number, node in own:
-                pointer = code.as_pointer(frame.output(number, node, place))
+                pointer = code.as_pointer(frame.output(number, self._size(node), place))
                 outside = Buffer(code, pointer, node.shape, row_major(node.shape), node.dtype, 1)
                 yield self.arrays.buffers[node].of_lane(lane), outside
 

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxols.backends.cpu import launch
-from jaxols.backends.cpu.calls import Batch
+from jaxols.backends.cpu import passes
+from jaxols.core.backend import Batch, where_wanted
 from jaxols.core.rows import Plan, Problem
 from jaxols.solve import stages
 from jaxols.solve.solution import Fields, Solution, Stage
 
-_FLOAT64 = np.dtype(np.float64)
+WORKING = np.dtype(np.float64)
+"""The type in which kernels compute, whatever the type of the data."""
 
 
 def solve(problem: Problem, plan: Plan, out: Mapping[str, np.ndarray] = {}) -> Solution:
@@ -19,7 +20,7 @@ def solve(problem: Problem, plan: Plan, out: Mapping[str, np.ndarray] = {}) -> S
     (rows, ridge), shape = problem, problem.batch_shape
     data_shape = shape if ridge is None else rows.batch_shape
     plan, batches = _arrangement(plan, shape, problem.design_shape, data_shape, rows.X.shape[-1])
-    solved = launch.run(stages.PLAIN, plan, rows, ridge, batches[plan.shared], reuse=out)
+    solved = passes.run(stages.PLAIN, plan, rows, ridge, batches[plan.shared], reuse=out)
 
     if np.count_nonzero(solved["next_stage"]):
         for stage, own in stages.further_stages(plan, ridge is not None):
@@ -42,7 +43,7 @@ def _again(
     whole = {name: a for name, a in solved.items() if a.shape[: len(batch.shape)] == batch.shape}
     changed = stages.run_stage(
         stage,
-        lambda reading, given: launch.run(reading, plan, problem.rows, given, batch, wanted, whole),
+        lambda reading, given: passes.run(reading, plan, problem.rows, given, batch, wanted, whole),
         problem.ridge,
         Solution(**solved),
     )
@@ -50,8 +51,9 @@ def _again(
         return changed
     for name, new in changed.items():
         if new is not solved[name]:  # one of the two is shared, and now the fits differ
-            mask = wanted.reshape(wanted.shape + (1,) * (new.ndim - wanted.ndim))
-            changed[name] = np.ascontiguousarray(np.where(mask, new, solved[name]))  # a later stage may write to it
+            changed[name] = np.ascontiguousarray(
+                where_wanted(np, wanted, new, solved[name])
+            )  # a later stage may write to it
     return changed
 
 
@@ -68,10 +70,10 @@ def _arrangement(
 ) -> tuple[Plan, dict[bool, Batch]]:
     """The plan, and the batch for fits that share their design and for those that do not.
 
-    Along a path of penalties they share their rows instead. Arithmetic is in float64, whatever the type of the data.
+    Along a path of penalties they share their rows instead.
     """
     batches = {
         shared: Batch(shape, p, stages.sharing_axes(shape, own, p))
         for shared, own in ((True, design_shape), (False, data_shape))
     }
-    return plan._replace(working=_FLOAT64, shared=bool(batches[True].sharing)), batches
+    return plan._replace(working=WORKING, shared=bool(batches[True].sharing)), batches

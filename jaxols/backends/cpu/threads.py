@@ -19,6 +19,11 @@ _requests: queue.SimpleQueue[tuple[Future, Callable[[], None]]] = queue.SimpleQu
 _helpers: list[threading.Thread] = []
 
 
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def share(work: Callable[[Iterator[Any]], None], tasks: Sequence[Any], threads: int) -> None:
     """Call work on each thread, with its part of the tasks. None is still at it when this returns or raises."""
     if len(tasks) == 1:

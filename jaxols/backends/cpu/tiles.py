@@ -19,11 +19,20 @@ _KEPT_ELEMENTS = 2**18  # of a shared design, whose rows are then prepared once 
 
 
 class RowLoop:
-    """inputs stand for one row, and by_row holds all the nodes that depend on them."""
+    """inputs stand for one row, and by_row holds all the nodes that depend on them.
+
+    If it counts, the one input is the row's number, and nothing is loaded.
+    """
 
     def __init__(
-        self, arrays: Arrays, inputs: Sequence[Node], by_row: set[Node], accumulators: Sequence[Accumulator]
+        self,
+        arrays: Arrays,
+        inputs: Sequence[Node],
+        by_row: set[Node],
+        accumulators: Sequence[Accumulator],
+        counts: bool,
     ) -> None:
+        self._counter = inputs[0] if counts else None
         self._arrays, self._code, self._inputs, self._accumulators = arrays, arrays.code, inputs, accumulators
         self._levels = sorted({node.level for node in inputs})
         widest = max(math.prod(node.shape) for node in [*inputs, *(node for a in accumulators for node in a.nodes)])
@@ -43,8 +52,8 @@ class RowLoop:
             room = rows, *(size + margin for size in node.shape)
             self._tiles[node] = arrays.memory.buffer((rows, *node.shape), node.dtype, level, room)
 
-    def emit(self, frame: Frame) -> None:
-        code, n = self._code, frame.rows
+    def emit(self, frame: Frame, n: Value) -> None:
+        code = self._code
         for accumulator in self._accumulators:
             with frame.unless_done(accumulator.level):
                 accumulator.clear()
@@ -63,7 +72,11 @@ class RowLoop:
                 accumulator.mirror()
 
     def _add_tile(self, frame: Frame, level: Level, first: Value, count: Value, tiles: dict[Node, Buffer]) -> None:
-        code, arrays, inputs = self._code, self._arrays, [a for a in self._inputs if a.level == level]
+        code, arrays, inputs = (
+            self._code,
+            self._arrays,
+            [a for a in self._inputs if a.level == level and a is not self._counter],
+        )
         row_bytes = 8 * arrays.memory.lanes(level) * max(sum(math.prod(a.shape) for a in inputs), 1)
         strip = min(max(2 ** int(math.log2(_STRIP_BYTES / row_bytes)), 8, arrays.memory.machine.lanes), 64)
         strips = {a: arrays.memory.buffer((strip, *a.shape), a.dtype, level) for a in inputs}
@@ -75,6 +88,9 @@ class RowLoop:
 
         def add_row(in_strip: Value, in_tile: Value) -> None:
             arrays.buffers |= {node: buffer.item(in_strip) for node, buffer in strips.items()}
+            if self._counter is not None:
+                arrays.buffers[self._counter] = number = arrays.new_buffer(self._counter)
+                number.store(code.cast("trunc", first + in_tile, self._counter.dtype))
             if level == Level.VARYING:
                 arrays.buffers |= {node: tiles[node].item(in_tile) for node in self._crossing}
             places = [(node, tile.item(in_tile)) for node, tile in tiles.items() if tile.level == level]

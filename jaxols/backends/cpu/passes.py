@@ -1,0 +1,29 @@
+"""The way into the kernels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxols.backends.cpu import blocks, pieces
+from jaxols.core.backend import Batch
+from jaxols.core.passes import Pass
+from jaxols.core.rows import Rows
+
+
+def run(
+    reading: Pass,
+    plan: Any,
+    rows: Any,
+    given: Any,
+    batch: Batch,
+    wanted: np.ndarray | None = None,
+    reuse: Mapping[str, np.ndarray] = {},
+) -> Any:
+    """The results of a pass over NumPy arrays. Those that the fits share have the size 1 along the axes of sharing.
+
+    All arrays have the batch's number of axes in front. wanted limits the work to some fits, and leaves the results of
+    the others as they were in reuse, or undefined.
+    """
+    way = blocks if rows is None or isinstance(rows, Rows) else pieces
+    return way.run(reading, plan, rows, given, batch, wanted, reuse)

@@ -1,1 +1,0 @@
-"""Fits on ranges of the rows of one long series: groups and windows, on a device."""
