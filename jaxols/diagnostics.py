@@ -29,7 +29,7 @@ from jaxols.inference.multiple import running
 from jaxols.inference.sandwich import Bread, least_residual_share
 from jaxols.moments.moments import Origin, plain_terms
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution, has_estimates, residual_df
+from jaxols.solve.solution import Solution, has_estimates, residual_df, rounding
 
 
 class BreuschPagan(NamedTuple):
@@ -116,14 +116,15 @@ def _loo_squares(solution: Solution, rows: Rows) -> tuple[Array, Array]:
 
 @_of_each_row
 def _whitened(solution: Solution, rows: Rows) -> tuple[Array, Array]:
-    """And whether each row is used."""
+    """And whether each row is used. None is if the residuals are only rounding."""
     influence = _Influence.of(solution, rows)
-    return influence.whitened(solution), influence.design.weight > 0
+    has_residuals = (solution.residual_norm > rounding(solution))[..., None]
+    return influence.whitened(solution), has_residuals & (influence.design.weight > 0)
 
 
 def _standardized(solution: Solution, rows: Rows) -> tuple[_Influence, Array, Array, Array]:
     influence, df = _Influence.of(solution, rows), residual_df(solution)[..., None]
-    defined = influence.is_free & (df > 0) & (solution.residual_norm > 0)[..., None]
+    defined = influence.is_free & (df > 0) & (solution.residual_norm > rounding(solution))[..., None]
     return influence, influence.whitened(solution) * jnp.sqrt(nonzero(df) / influence.rest), defined, df
 
 
@@ -200,7 +201,7 @@ class Diagnostics:
         X, y, weights = self._rows[:3]
         arrays = {"X": (X, 2), "y": (y, 1), "weights": (weights, 1)}
         (solution,), rows, ndim, dtype = self._fit._beside((self._fit._solution,), arrays)
-        job = Job(_vif_job, Plan.of(self._fit.intercept, dtype, X.dtype))
+        job = Job(_vif_job, Plan.of(self._fit.intercept, dtype))
         return dispatch.run_in_line(job, (inputs.with_a_row(Rows(*rows), dtype), solution), ndim, dtype)
 
     @property
@@ -211,7 +212,7 @@ class Diagnostics:
             latest = running(xp, "max", xp.where(used, xp.arange(e.shape[-1]), -1))[..., :-1]
             steps = e[..., 1:] - xp.take_along_axis(e, xp.maximum(latest, 0), -1)
             total = (xp.where(used[..., 1:] & (latest >= 0), steps, 0) ** 2).sum(-1)
-            return xp.where(self._fit._solution.residual_norm > 0, total, math.nan)[()]
+            return xp.where(used.any(-1), total, math.nan)[()]
 
     @property
     def breusch_pagan(self) -> BreuschPagan:

@@ -148,14 +148,14 @@ class Fit:
 
     @property
     def tvalue(self) -> Float[Array, "*batch k"]:
-        """coef / stderr."""
+        """coef / stderr; NaN where both are zero up to rounding."""
         return self._derive(classical.tvalue)
 
     @property
     def pvalue(self) -> Float[Array, "*batch k"]:
         """Two-sided p-values from Student's t."""
         with self._scope():
-            operands = self.coef, self.stderr, self.df_test[..., None]
+            operands = self.tvalue, self.df_test[..., None]
         return rowwise.of_fits(classical.pvalue, operands, self.coef.ndim, self.coef.dtype)
 
     @property
@@ -302,7 +302,7 @@ class Fit:
             raise ValueError(
                 f"X has its columns in another order than in the fit. Pass X[{list(self._columns or ())}]."
             )
-        X = inputs.as_array("X", X, series_in_columns=self._is_line)
+        X = inputs.as_array("X", X, series_in_columns=True) if self._is_line else inputs.as_design(X)
         has_column_axis = X.ndim > 1 and X.shape[-1] == 1 and X.shape[:-1] != self.shape
         if X.ndim < 2 or (self._is_line and not has_column_axis):
             X = X.reshape(*X.shape or (1,), 1)

@@ -101,4 +101,4 @@ def _checked(coef: Any, rows: Rows, intercept: bool, ridge: Any) -> tuple[Rows, 
         {"coef": (coef, 1), "X": (rows.X, 2), "y": (rows.y, 1), "weights": (rows.weights, 1), "ridge": (ridge, 0)}
     )
     dtype = inputs.computing_type((coef, *arrays), ridge)
-    return Rows(*arrays), Candidate(coef, ridge), Plan.of(intercept, dtype, rows.X.dtype)
+    return Rows(*arrays), Candidate(coef, ridge), Plan.of(intercept, dtype, rows)

@@ -87,7 +87,7 @@ def products(plan, totals, *_):
 def test_the_noise_of_the_sums_is_within_its_calibration(rng, n, p):
     values, counts = rng.uniform(0.1, 1, (16, 2, p)), rng.integers(1, n // 8, 16)
     X = np.stack([np.repeat(own, [count, n - count], 0) for own, count in zip(values, counts, strict=True)])
-    plan, rows = Plan.of(True, X.dtype, X.dtype), Rows(X, X[..., 0])
+    plan, rows = Plan.of(True, X.dtype), Rows(X, X[..., 0])
     origin, unit = Origin(np.zeros((1, p)), np.zeros(1)), np.zeros(1, np.int32)
     found = Equilibration(origin, Units(unit, np.zeros((1, p), np.int32), unit), None, None)
 

@@ -68,7 +68,7 @@ def test_the_kernel_in_interpret_mode(rng, monkeypatch, thread):
         monkeypatch.setattr(gpu, "_FITS_THAT_FILL_A_GPU", 1000 if thread == "a block" else 100)
     X, y = np.float32(rng.normal(size=(130, n, 1))), np.float32(rng.normal(size=(130, n)))
     y[129, 4] = np.nan
-    plan = Plan.of(True, X.dtype, X.dtype)
+    plan = Plan.of(True, X.dtype)
     with mosaic_gpu.force_gpu_interpret_mode():
         solution = Solution(**jax.jit(lambda rows: gpu.run(stages.PLAIN, plan, rows))(Rows(X, y, weights)))
     for i in (0, 127, 129):

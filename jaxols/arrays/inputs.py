@@ -23,8 +23,8 @@ def as_array(name: str, value: Any, *, series_in_columns: bool = False) -> Any:
     """A JAX or NumPy array of real numbers. Host data is not copied unless it must be converted."""
     if type(value) is np.ndarray and value.dtype.char in "df" and value.dtype.isnative:
         return value
-    if isinstance(value, jax.Array):
-        array = value
+    if isinstance(value, jax.Array | Columns):
+        array: Any = value
     else:
         array = _on_host(name, value)
         array = array.T if series_in_columns and hasattr(value, "columns") else array
@@ -33,6 +33,15 @@ def as_array(name: str, value: Any, *, series_in_columns: bool = False) -> Any:
             f"{name} has dtype {array.dtype}, but must hold real numbers. Encode text as columns of 0 and 1."
         )
     return array
+
+
+def as_design(X: Any) -> Any:
+    """`as_array`. Narrow floats beside other columns of a data frame keep their type, on which the rank rule depends."""
+    types = list(getattr(X, "dtypes", ())) if len(getattr(X, "shape", ())) == 2 and hasattr(X, "columns") else []
+    if len(set(map(str, types))) > 1 and any(str(dtype).lower().startswith(("float32", "float16")) for dtype in types):
+        columns = [X.iloc[:, j] if _is_pandas(X) else X[:, j] for j in range(len(types))]
+        return Columns.of([filled(as_array("X", column)) for column in columns], X.shape[:1])
+    return as_array("X", X)
 
 
 def _on_host(name: str, value: Any) -> Any:
@@ -105,7 +114,10 @@ def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
     x_name = "x" if line else "X"
     if not (weights is None and isinstance(y, np.ndarray | jax.Array)):  # one labelled input has none to differ from
         check_labels(**{x_name: X}, y=y, weights=weights)
-    X, y = as_array(x_name, X, series_in_columns=line), as_array("y", y, series_in_columns=True)
+    X, y = (
+        as_array(x_name, X, series_in_columns=True) if line else as_design(X),
+        as_array("y", y, series_in_columns=True),
+    )
     if X.ndim == 0 or y.ndim == 0:
         name, shape = (x_name, "(..., n)" if line else "(..., n, p)") if X.ndim == 0 else ("y", "(..., n)")
         raise ValueError(f"{name} is a single number, but must have the shape {shape}.")
@@ -265,9 +277,9 @@ def to_device(tree: Any) -> Any:
 
 
 def _to_device(array: Any) -> Any:
-    if not isinstance(array, np.ndarray | np.generic):
+    if not on_host(array):
         return array
-    array = filled(array)
+    array = np.asarray(filled(array))
     narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind in "iu" and narrowed != array.dtype and (array.astype(narrowed) != array).any():
         raise ValueError(

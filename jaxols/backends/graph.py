@@ -201,7 +201,8 @@ def _nodes(equation: Any, inputs: list[Node], routines: Routines) -> Sequence[No
         start = [a.params["value"] for a in inputs[len(results) :]]
         return _composite(op, inputs[: len(results)], results, axes=params["dimensions"], body=body, start=start)
     if op == "dot_general":
-        return _dot(inputs[0], inputs[1], *params["dimension_numbers"])
+        left, right = (a if a.dtype == dtype else elementwise("convert_element_type", a, dtype=dtype) for a in inputs)
+        return _dot(left, right, *params["dimension_numbers"])
     if op == "scan":
         return _scan(inputs, results, params, routines)
     if op == "cond":  # both branches are computed, as under vmap

@@ -53,7 +53,7 @@ def solve(problem: Problem, plan: Plan) -> Solution:
 def solve_in_place(problem: Problem, plan: Plan) -> Deferred | None:
     """The same if some are JAX arrays, or None unless they all lie on one CPU device and there are kernels."""
     arrays, structure = jax.tree_util.tree_flatten(problem)
-    if (placement := common_cpu([a for a in arrays if not isinstance(a, np.ndarray | np.generic)])) is None:
+    if (placement := common_cpu([a for a in arrays if not inputs.on_host(a)])) is None:
         return None
     return Deferred(ladder.solve(jax.tree.unflatten(structure, map(np.asanyarray, arrays)), plan), placement)
 

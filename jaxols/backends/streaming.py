@@ -55,7 +55,7 @@ def run(reading: Pass, plan: Any, rows: Any, given: Any, batch: Batch, wanted: n
     bounds = 64 * 8 ** np.searchsorted(8 ** np.arange(2, 11), lengths) * has_lengths
 
     def run_chunk(chosen: np.ndarray) -> Any:
-        own = take(np, operands, batch.shape, chosen)
+        own = inputs.to_device(take(np, operands, batch.shape, chosen))
         return _run(reading, plan, *own, 1, Target(selection.platform()), int(bounds[chosen[0]]))
 
     classes = [(fits[bounds[fits] == most], batch._replace(most=int(most))) for most in np.unique(bounds[fits])]

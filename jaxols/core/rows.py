@@ -20,15 +20,18 @@ class Plan(NamedTuple):
     intercept: bool
     dtype: np.dtype  # of the results; it sets the promise
     working: np.dtype  # of the arithmetic; at least as wide
-    input_eps: float  # of X
+    input_eps: float | tuple[float, ...]  # of X, or of each of its columns if they differ
+    is_y_exact: bool = False  # as integers are
     shared: bool = False  # whether each response is taken to have all the rows of its design
     coef_only: bool = False  # whether nothing is read that depends on the residuals or on the covariance
     differentiated: bool = False  # whether the sums serve a derivative
 
     @staticmethod
-    @functools.cache
-    def of(intercept: bool, dtype: np.dtype, x_dtype: np.dtype) -> Plan:
-        return Plan(intercept, dtype, dtype, input_eps(x_dtype))
+    def of(intercept: bool, dtype: np.dtype, rows: Rows | None = None) -> Plan:
+        """Without rows, they are taken to have the type of the results."""
+        if rows is None:
+            return _plan(intercept, dtype, (dtype,), dtype)
+        return _plan(intercept, dtype, getattr(rows.X, "types", None) or (rows.X.dtype,), rows.y.dtype)
 
     @property
     def block_rows(self) -> int:
@@ -79,6 +82,12 @@ class Problem(NamedTuple):
         )
 
 
-def input_eps(dtype: np.dtype) -> float:
+@functools.lru_cache(256)
+def _plan(intercept: bool, dtype: np.dtype, x_types: tuple[np.dtype, ...], y_type: np.dtype) -> Plan:
+    eps = tuple(map(_input_eps, x_types))
+    return Plan(intercept, dtype, dtype, eps if len(set(eps)) > 1 else eps[0], _input_eps(y_type) == 0)
+
+
+def _input_eps(dtype: np.dtype) -> float:
     """The relative spacing of numbers of this type; 0 for integers, which are exact."""
     return float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0.0

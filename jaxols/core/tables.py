@@ -21,19 +21,38 @@ class Shared:
 
 @dataclass(frozen=True)
 class Columns:
-    """Stands in for a host array (n, p) whose columns lie apart, as a data frame's do."""
+    """Stands in for a host array (*batch, n, p) whose columns lie apart, as those of a data frame or a Dataset do."""
 
-    arrays: Sequence[np.ndarray]
-    length: int
+    arrays: Sequence[np.ndarray]  # of one type, each (*batch, n)
+    shape: tuple[int, ...]
     dtype: np.dtype
-    ndim = 2
+    types: tuple[np.dtype, ...]  # in which the columns came
+
+    @classmethod
+    def of(
+        cls, columns: Sequence[np.ndarray], shape: tuple[int, ...], types: Sequence[np.dtype] | None = None
+    ) -> Columns:
+        """Each broadcasts to the shape, (*batch, n), and is not copied for that."""
+        dtype = np.result_type(*columns, np.float32) if columns else np.dtype(float)
+        arrays = [np.broadcast_to(column.astype(dtype, copy=False), shape) for column in columns]
+        return cls(arrays, (*shape, len(columns)), dtype, tuple(types or (column.dtype for column in columns)))
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.length, len(self.arrays)
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def reshape(self, *shape: Any) -> Columns:
+        """Only axes of length 1 may come or go."""
+        *own, p = shape[0] if len(shape) == 1 else shape
+        return Columns([a.reshape(own) for a in self.arrays], (*own, p), self.dtype, self.types)
+
+    def __getitem__(self, index: Any) -> Columns:
+        """Along the batch and the rows."""
+        shape = np.broadcast_to(False, self.shape[:-1])[index].shape
+        return Columns([a[index] for a in self.arrays], (*shape, len(self.arrays)), self.dtype, self.types)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.array(self.arrays, self.dtype).reshape(self.shape[::-1]).T
+        return np.moveaxis(np.array(self.arrays, self.dtype).reshape(self.shape[-1], *self.shape[:-1]), 0, -1)
 
 
 @jax.tree_util.register_dataclass

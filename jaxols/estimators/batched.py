@@ -63,7 +63,7 @@ def solve(problem: Problem, intercept: bool) -> Solution | Deferred:
     """Solve a checked problem, wherever its arrays are."""
     rows, ridge = problem
     dtype, is_host = inputs.computing_type(*problem), inputs.on_host(*rows, ridge)
-    plan, traced = Plan.of(intercept, dtype, rows.X.dtype), not is_host and inputs.is_traced(problem)
+    plan, traced = Plan.of(intercept, dtype, rows), not is_host and inputs.is_traced(problem)
     if ridge is not None:
         with inputs.Scope(dtype, traced=traced):
             problem = Problem(rows, ridge.astype(dtype))

@@ -72,7 +72,7 @@ def fit_groups(
         layout = (
             layouts.of_ids(ids, count) if inputs.on_host(ids) else dispatch.run(Job(job.find, count), ids, 0, dtype)
         )
-        solution = solve(rows, layout, ids, Plan.of(intercept, dtype, rows.X.dtype), kind, ridge)
+        solution = solve(rows, layout, ids, Plan.of(intercept, dtype, rows), kind, ridge)
     return Fit.of(solution, intercept, kind, ridge, X=X)
 
 

@@ -65,7 +65,7 @@ def fit_rolling(
     kind, ridge = covariance.resolve(cov, batch, n, X=X, y=y), inputs.as_penalties(ridge, batch)
     times = None if times is None else _checked_times(times, batch, n)
     given = (rows, ridge, kind, [a for a in (times, window, halflife) if inputs.is_traced(a)])
-    plan = Plan.of(intercept, inputs.computing_type(*given), rows.X.dtype)
+    plan = Plan.of(intercept, inputs.computing_type(*given), rows)
     with inputs.Scope(plan.dtype, traced=inputs.is_traced(given)):
         extent = Extent.of(window, halflife, min_obs, p + intercept, numbers_count_rows=times is None)
         if times is None and extent.needs_times:

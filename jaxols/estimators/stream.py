@@ -12,7 +12,7 @@ from jaxols.arrays import inputs
 from jaxols.backends import dispatch
 from jaxols.core.backend import Job
 from jaxols.core.ranges import Layout
-from jaxols.core.rows import Plan, Rows, input_eps
+from jaxols.core.rows import Plan, Rows
 from jaxols.derivatives import jobs
 from jaxols.inference.covariance import Kind
 from jaxols.inference.sandwich import Meat
@@ -38,8 +38,7 @@ class Moments:
     """
 
     _sums: moments.Moments
-    intercept: bool = field(metadata={"static": True})
-    _input_eps: float = field(metadata={"static": True})
+    _plan: Plan = field(metadata={"static": True})
 
     @classmethod
     def of(cls, X: Any, y: Any, *, intercept: bool = True, weights: Any = None) -> Moments:
@@ -48,8 +47,13 @@ class Moments:
         inputs.check_columns(rows.X, intercept)
         dtype = inputs.computing_type(rows)
         with inputs.Scope(dtype, traced=inputs.is_traced(rows)):
-            sums = jobs.sum_rows(inputs.with_a_row(rows, dtype), _plan(dtype))
-        return cls(sums, intercept, input_eps(rows.X.dtype))
+            sums = jobs.sum_rows(inputs.with_a_row(rows, dtype), Plan.of(True, dtype))
+        return cls(sums, Plan.of(intercept, dtype, rows))
+
+    @property
+    def intercept(self) -> bool:
+        """Whether the fit will add a constant."""
+        return self._plan.intercept
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,7 +73,7 @@ class Moments:
             first, second = ("{} columns, intercept={} and {}".format(*kind) for kind in kinds)
             raise ValueError(f"Moments of {first} cannot be added to moments of {second}.")
         sums = self._apply(stream.merged, other._sums, other.shape, "the other moments")
-        return Moments(sums, self.intercept, max(self._input_eps, other._input_eps))
+        return Moments(sums, _coarser(self._plan, other._plan))
 
     def __radd__(self, other: Any) -> Moments:
         """For the 0 with which `sum` begins."""
@@ -90,7 +94,7 @@ class Moments:
             sums = sums if has_faded else sums._replace(fading=None)
         shape = () if penalty is None else penalty.shape
         operands = replace(self, _sums=sums)._beside(self._cast(penalty), shape, "ridge")
-        solution = jobs.solve_moments(operands, Plan(self.intercept, self._dtype, self._dtype, self._input_eps))
+        solution = jobs.solve_moments(operands, self._plan)
         return Fit.of(solution, self.intercept, None, penalty)
 
     def __repr__(self) -> str:
@@ -117,13 +121,15 @@ class Moments:
 
     def _apply(self, function: Any, other: Any, other_shape: tuple[int, ...], name: str) -> moments.Moments:
         operands = self._beside(other, other_shape, name)
-        return dispatch.run_in_line(Job(function, _plan(self._dtype)), operands, operands[0].nobs.ndim, self._dtype)
+        return dispatch.run_in_line(
+            Job(function, Plan.of(True, self._dtype)), operands, operands[0].nobs.ndim, self._dtype
+        )
 
 
 def of_groups(rows: Rows, layout: Layout, intercept: bool, dtype: np.dtype) -> Moments:
     """The moments of each group of host rows."""
-    sums = dispatch.run(Job(stream.summed, _plan(dtype)), Groups(rows, layout), 0, dtype)
-    return Moments(sums, intercept, input_eps(rows.X.dtype))
+    sums = dispatch.run(Job(stream.summed, Plan.of(True, dtype)), Groups(rows, layout), 0, dtype)
+    return Moments(sums, Plan.of(intercept, dtype, rows))
 
 
 def scores(solution: Solution, rows: Rows | Groups, kind: Kind) -> Scores:
@@ -145,9 +151,10 @@ def with_scores(solution: Solution, kind: Kind, sums: Scores, owners: np.ndarray
     return solution._replace(**dispatch.run(job, operands, solution.status.ndim, solution.coef.dtype))
 
 
-def _plan(dtype: np.dtype) -> Plan:
-    """For sums, which depend neither on the intercept nor on X's rounding."""
-    return Plan.of(True, dtype, dtype)
+def _coarser(a: Plan, b: Plan) -> Plan:
+    """For rows that came in the types of either."""
+    eps = np.maximum(a.input_eps, b.input_eps)
+    return a._replace(input_eps=tuple(eps.tolist()) if eps.ndim else float(eps), is_y_exact=a.is_y_exact & b.is_y_exact)
 
 
 def _with_axes(tree: Any, count: int) -> Any:

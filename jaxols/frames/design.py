@@ -110,12 +110,13 @@ class Design:
         self._check_size(values, data.length, fits)
         if all(len(term) == 1 and isinstance(values[term[0]], np.ndarray) for term in formula.terms):
             columns: Mapping[str, Any] = values
+            types = None
         else:
-            columns = _encoded(formula, values, data.length)
+            columns, types = _encoded(formula, values, data.length)
         if not columns and not formula.intercept:
             raise ValueError(f"The formula {formula.text!r} leaves nothing to fit.")
         self.terms = ["Intercept"] * formula.intercept + list(columns)
-        return Columns(list(columns.values()), data.length, np.result_type(*columns.values() or [float]))
+        return Columns.of(list(columns.values()), (data.length,), types)
 
     def _as_learnt(self, name: str, data: Data) -> Value:
         value = data.values[name]
@@ -145,8 +146,11 @@ class Design:
             )
 
 
-def _encoded(formula: Formula, values: dict[str, Value], n: int) -> dict[str, np.ndarray]:
-    """formulaic chooses the contrasts, multiplies the factors and names the columns."""
+def _encoded(formula: Formula, values: dict[str, Value], n: int) -> tuple[dict[str, np.ndarray], list[np.dtype]]:
+    """formulaic chooses the contrasts, multiplies the factors and names the columns.
+
+    Each column comes with the coarsest type among its factors, whose rounding it carries.
+    """
     import formulaic
     import pandas as pd
     from formulaic.parser.types import Factor, Term
@@ -170,4 +174,8 @@ def _encoded(formula: Formula, values: dict[str, Value], n: int) -> dict[str, np
     with np.errstate(invalid="ignore"):
         matrix = spec.get_model_matrix(pd.DataFrame(index=range(n)), context=operands)
     columns = [(name, column.to_numpy(float)) for name, column in matrix.items()][formula.intercept :]
-    return {name: np.where(absent, np.nan, column) if absent.any() else column for name, column in columns}
+    types = []
+    for term, indices in list(matrix.model_spec.term_indices.items())[formula.intercept :]:
+        own = [value.dtype for factor in term.factors if isinstance(value := values[factor.expr], np.ndarray)]
+        types += [min(own, key=lambda dtype: dtype.itemsize, default=np.dtype(float))] * len(indices)
+    return {name: np.where(absent, np.nan, column) if absent.any() else column for name, column in columns}, types

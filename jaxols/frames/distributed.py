@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxols.arrays import inputs
+from jaxols.core.tables import Columns
 from jaxols.estimators import stream
 from jaxols.estimators.stream import Moments
 from jaxols.frames import parts
@@ -73,7 +74,7 @@ def over_blocks(solve: Callable[..., Fit], X: Any, y: Any, weights: Any, options
         item
         for a, own in ((X, (*axes, "p")), (y, axes), (weights, axes))
         if a is not None
-        for item in (dask.array.asarray(a), own)
+        for item in (dask.array.asarray(np.asarray(a) if isinstance(a, Columns) else a), own)
     ]
     chunks, (X, y, *weights) = dask.array.unify_chunks(*indexed, warn=False)
     sizes = [chunks[axis] for axis in axes]

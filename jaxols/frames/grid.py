@@ -6,6 +6,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxols.core.ranges import Layout
+from jaxols.core.tables import Columns
 from jaxols.estimators import durations
 from jaxols.estimators.batched import fit
 from jaxols.estimators.rolling import fit_rolling
@@ -50,17 +52,50 @@ class Grid:
         return values if hasattr(values, "dask") else np.asarray(values)
 
     def regressors(self, design: Design, learns: bool = False) -> Any:
-        """(..., n, p)."""
+        """(..., n, p). A variable that is a term of its own keeps its shape, so that what cells share is not copied."""
+        formula = design.formula
+        uses = Counter(name for term in formula.terms for name in term)
+        plain = [
+            name for name, *others in formula.terms if not others and uses[name] == 1 and self._is_plain(formula, name)
+        ]
+        if not plain or any(hasattr(self.array(name), "dask") for name in formula.columns(formula.regressors)):
+            return self._encoded(design, learns)
+
+        columns = {name: self.array(name) for name in plain}
+        if made := tuple(term for term in formula.terms if term[0] not in plain):
+            rest = replace(design, formula=formula._replace(terms=made))
+            has_values = functools.reduce(np.logical_and, [a == a for a in columns.values()]) if learns else True
+            X = self._encoded(rest, learns, has_values)
+            columns |= zip(rest.terms[formula.intercept :], np.moveaxis(X, -1, 0), strict=True)
+            design.levels = rest.levels
+        first_cell = self.dataset.isel(dict.fromkeys(self.dims[:-1], slice(1)), missing_dims="ignore")
+        Grid(first_cell, self.dims)._encoded(design, False)  # which names the terms, in their order
+        ordered = [columns[name] for name in design.terms[formula.intercept :]]
+        X = Columns.of(ordered, np.broadcast_shapes(*(a.shape for a in ordered)))
+        return np.asarray(X) if math.prod(X.shape[:-2]) == 1 else X
+
+    def _is_plain(self, formula: Formula, name: str) -> bool:
+        return formula.factors[name].code is None and self.array(name).dtype.kind in "fiub"
+
+    def _encoded(self, design: Design, learns: bool, has_values: Any = True) -> Any:
+        """has_values tells the rows that have all other regressors. A level counts only if one of those has it."""
+        usable = None
+        if not np.all(has_values):
+            own = [self.array(name).shape for name in design.formula.columns(design.formula.regressors)]
+            shape = np.broadcast_shapes(*own, (1,) * (len(self.dims) - 1) + (self.dataset.sizes[self.dims[-1]],))
+            shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+            usable = np.broadcast_to(has_values.any(shared, keepdims=True), shape).ravel()
 
         def columns(data: Data) -> np.ndarray:
-            design.levels = design.observed_levels(data) if learns else design.levels
+            if learns:
+                design.levels = design.observed_levels(data._replace(weights=usable))
             return np.asarray(design.columns(data))
 
         return self._evaluated(design, design.formula.regressors, columns)
 
     def response(self, design: Design, name: str) -> Any:
-        if design.formula.factors[name].code is None and (values := self.array(name)).dtype.kind in "fiub":
-            return values
+        if self._is_plain(design.formula, name):
+            return self.array(name)
         return self._evaluated(design, [name], lambda data: data.response(name)[:, None])[..., 0]
 
     def _evaluated(self, design: Design, factors: list[str], finish: Any) -> Any:
@@ -258,4 +293,4 @@ def _call(function: Any, options: dict[str, Any], X: Any, y: Any, weights: Any =
 
 
 def _predicted(fit: Fit, X: Any) -> Any:
-    return fit.predict(np.asarray(X))
+    return fit.predict(X if isinstance(X, Columns) else np.asarray(X))

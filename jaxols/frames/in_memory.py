@@ -83,7 +83,7 @@ class TableResults(Results):
 
     @property
     def _plan(self) -> Plan:
-        return Plan.of(self._design.formula.intercept, FLOAT64, self._rows.X.dtype)
+        return Plan.of(self._design.formula.intercept, FLOAT64, Rows(self._rows.X, np.zeros(0)))  # type: ignore[arg-type]
 
     def _solve(self, rows: Rows, kind: Kind | None) -> Solution:
         ridge = inputs.as_penalties(self._options.ridge, (1,))

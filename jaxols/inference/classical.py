@@ -59,7 +59,7 @@ def bic(solution: Solution, xp: Any) -> Array:
 
 
 def tvalue(solution: Solution, xp: Any) -> Array:
-    return ratio(solution.coef, solution.stderr, xp)
+    return ratio(solution.coef, xp.where(solution.is_rounding, math.nan, solution.stderr), xp)
 
 
 def ratio(estimate: Array, error: Array, xp: Any = jnp) -> Array:
@@ -78,9 +78,8 @@ def t_df(solution: Solution, xp: Any = jnp) -> Array:
 
 
 @jax.jit
-def pvalue(operands: tuple[Array, Array, Array]) -> Array:
-    estimate, error, df = operands
-    return t_two_sided(ratio(estimate, error), df)
+def pvalue(operands: tuple[Array, Array]) -> Array:
+    return t_two_sided(*operands)
 
 
 @jax.jit

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from jaxols.core.matrices import einsum
 from jaxols.inference import classical, prediction
 from jaxols.inference.distributions import f_tail, t_two_sided
-from jaxols.solve.solution import Solution, full_meat, has_estimates
+from jaxols.solve.solution import Solution, full_meat, full_root, has_estimates, rounding
 
 
 class TTest(NamedTuple):
@@ -41,7 +41,8 @@ def t_test(operands: tuple[Solution, Array, Array]) -> TTest:
     variance, df = prediction.variance_of(solution, Z)[..., 0], classical.t_df(solution)
     estimate = jnp.where(defined, estimate, math.nan)[..., 0]
     stderr = jnp.where(defined[..., 0] & (variance >= 0) & (df > 0), prediction.root_of(variance), math.nan)
-    statistic = classical.ratio(estimate - value, stderr)
+    is_rounding = _is_rounding(solution, Z, (estimate - value)[..., None])[..., 0]
+    statistic = classical.ratio(estimate - value, jnp.where(is_rounding, math.nan, stderr))
     return TTest(*jnp.broadcast_arrays(estimate, stderr, statistic, t_two_sided(statistic, df), df))
 
 
@@ -77,8 +78,16 @@ def _estimates(solution: Solution, contrasts: Array) -> tuple[Array, Array, Bool
     return Z, einsum("...qk,...k->...q", Z, solution.shifted_coef) + level, defined
 
 
+def _is_rounding(solution: Solution, Z: Array, misses: Float[Array, "*batch q"]) -> Bool[Array, "*batch q"]:
+    """Whether both a contrast's miss and the residuals are zero up to rounding, so that its statistic is 0/0."""
+    root, norm = jnp.where(solution.kept[..., None, :], full_root(solution.root), 0), rounding(solution)[..., None]
+    turned = einsum("...qk,...kj->...qj", Z, root) * norm[..., None]
+    return (solution.residual_norm[..., None] <= norm) & (misses**2 <= (turned**2).sum(-1))
+
+
 def _wald(solution: Solution, Z: Array, misses: Array, counts: Bool[Array, "*batch q"], defined: Array) -> WaldTest:
     """misses' V^-1 misses, by making the contrasts uncorrelated one after another. V itself is never formed."""
+    defined &= ~(_is_rounding(solution, Z, misses) | ~counts).all(-1)
     rows = einsum("...qk,...kj->...qj", Z, classical.scaled_root(solution))
     rows, misses = jnp.broadcast_arrays(rows, misses[..., None])
     meat, q, df = full_meat(solution), Z.shape[-2], classical.t_df(solution)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxols.core.matrices import diagonal, nonzero, position, prepend
+from jaxols.core.matrices import diagonal, nonzero, prepend
 from jaxols.core.pair import Number, rounded
 from jaxols.core.rows import Plan
 from jaxols.moments.moments import Moments, Origin, stepped
@@ -57,7 +58,8 @@ class Equations(NamedTuple):
             zz, zy, yy, *_ = stepped(moments, origin)
             x_size, y_size = x_size + x.offset, y_size + y.offset
             origin = Origin(jnp.zeros_like(origin.x), jnp.zeros_like(origin.y))
-        slack = moments.noise * x_size + plan.input_eps**2 * jnp.where(position(len(x_size)) > 0, x.raw, 0)
+        input_eps = np.r_[0, np.broadcast_to(plan.input_eps, len(origin.x))].astype(plan.working)
+        slack = moments.noise * x_size + input_eps**2 * x.raw
         return cls(zz, zy, yy, origin, slice(0 if plan.intercept else 1, None), x, y, x_size, y_size, slack)
 
     @property

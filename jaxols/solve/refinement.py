@@ -20,7 +20,7 @@ from jaxols.moments.double_word import scaled_row
 from jaxols.moments.moments import Origin, Units, is_used
 from jaxols.solve.errors import promise
 from jaxols.solve.least_squares import raw_coef
-from jaxols.solve.solution import Solution, Stage, Status, choose, refreshed, stored
+from jaxols.solve.solution import Solution, Stage, Status, choose, refreshed, residual_df, stored, with_rounding
 
 
 class _Start(NamedTuple):
@@ -78,7 +78,9 @@ def _step(plan: Plan, totals: dict[str, Any], start: _Start, solution: Solution)
     }
     meat = None if solution.meat is None else unpack_symmetric(solution.meat)
     solution = refreshed(solution._replace(root=root, meat=meat, **changed))
-    return stored(changed | {"stderr": solution.stderr, "r2": solution.r2}, plan.dtype)
+    unit_error = refreshed(solution._replace(residual_norm=jnp.sqrt(residual_df(solution)))).stderr
+    solution = with_rounding(solution, unit_error, plan)
+    return stored({name: getattr(solution, name) for name in (*changed, "stderr", "r2", "is_rounding")}, plan.dtype)
 
 
 REFINEMENT = Pass(_start, _terms, _step)

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxols.core.matrices import diagonal, nonzero, pack_triangle, position, unpack_symmetric, unpack_triangle
-from jaxols.core.pair import power_of_two
+from jaxols.core.pair import power_of_two, times_power_of_two
 from jaxols.core.rows import Plan
 
 Fields = dict[str, Any]
@@ -72,6 +72,7 @@ class Solution(NamedTuple):
     shifted_coef: Float[Array, "*batch k"]  # of y - y_origin on Z; zero where not kept
     root: Float[Array, "*batch k*(k+1)//2"]  # its upper triangle, row by row
     kept: Bool[Array, "*batch k"]
+    is_rounding: Bool[Array, "*batch k"]  # whether both the coefficient and the residuals are zero up to rounding
     log_weight: Float[Array, "*batch"] | None = None  # the sum of the logarithms of the weights
     meat: Float[Array, "*batch k*(k+1)//2"] | None = None  # the covariance is sigma² root meat root'; None for identity
     effective_df: Float[Array, "*batch"] | None = None  # takes the place of nobs - rank under a penalty or fading
@@ -82,7 +83,7 @@ class Solution(NamedTuple):
 
     def plan(self) -> Plan:
         """For further work on its rows, which applies no rank rule."""
-        return Plan.of(self.coef.shape[-1] > self.x_origin.shape[-1], self.coef.dtype, self.coef.dtype)
+        return Plan.of(self.coef.shape[-1] > self.x_origin.shape[-1], self.coef.dtype)
 
 
 REPORTED_FIELDS = frozenset(["coef", "stderr", "r2", "nobs", "rank", "cond", "status"])
@@ -95,7 +96,7 @@ COEF_FIELDS = frozenset(
 
 _OTHER_TYPES = {
     "nobs": np.int32, "rank": np.int32, "status": np.int8, "next_stage": np.int8, "exponent": np.int16,
-    "centred": np.bool_, "kept": np.bool_,
+    "centred": np.bool_, "kept": np.bool_, "is_rounding": np.bool_,
 }  # fmt: skip
 
 
@@ -115,7 +116,7 @@ def shapes(
 ) -> Solution:
     """The shape and type of each field."""
     k = p + intercept
-    lengths = {"coef": k, "stderr": k, "x_origin": p, "exponent": p + 1, "shifted_coef": k, "kept": k}
+    lengths = {"coef": k, "stderr": k, "x_origin": p, "exponent": p + 1, "shifted_coef": k, "kept": k, "is_rounding": k}
     lengths["root"] = lengths["meat"] = k * (k + 1) // 2
     every = {
         name: jax.ShapeDtypeStruct((*batch, lengths[name]) if name in lengths else batch, _OTHER_TYPES.get(name, dtype))
@@ -163,10 +164,28 @@ def finished(draft: Solution, plan: Plan) -> Solution:
         next_stage=choose(good | may_go_on, draft.next_stage, Stage.DONE),
         **{name: jnp.where(good, field, 0) for name, field in fields(draft).items() if name in working},
     )
-    result = stored(fields(packed(_with_inference(solution, draft.stderr))), plan.dtype)
+    solution = _with_inference(with_rounding(solution, draft.stderr, plan), draft.stderr)
+    result = stored(fields(packed(solution)), plan.dtype)
     # Blanking these by the status would tie them to y, and responses that share a design could no longer share them.
     matrices = {name: jnp.where(abs(a) < np.inf, a, 0) for name, a in result.items() if name in ("root", "meat")}
     return Solution(**result | matrices)
+
+
+def rounding(solution: Solution, is_y_exact: bool = False) -> Float[Array, "*batch"]:
+    """The norm of what rounding may have left in the residuals: that of y, and of the fitted terms."""
+    eps, k = float(jnp.finfo(solution.coef.dtype).eps), solution.coef.shape[-1]
+    coef, origin, exponent = jax.lax.stop_gradient((solution.shifted_coef, solution.y_origin, solution.exponent))
+    of_terms = times_power_of_two(4 * eps * abs(coef), exponent[..., -k:].astype(np.int32)).max(-1)
+    return of_terms + (
+        0 if is_y_exact else times_power_of_two(eps / 2 * abs(origin), exponent[..., 0].astype(np.int32))
+    )
+
+
+def with_rounding(solution: Solution, unit_error: Float[Array, " k"], plan: Plan) -> Solution:
+    """Mark the coefficients of one fit whose t is 0/0. unit_error is their standard error for sigma = 1."""
+    widening = float(jnp.finfo(plan.dtype).eps) / float(jnp.finfo(solution.coef.dtype).eps)
+    norm = rounding(solution, plan.is_y_exact) * widening
+    return solution._replace(is_rounding=(solution.residual_norm <= norm) & (abs(solution.coef) <= norm * unit_error))
 
 
 def packed(solution: Solution) -> Solution:

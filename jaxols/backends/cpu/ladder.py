@@ -8,6 +8,7 @@ import numpy as np
 from jaxols.backends.cpu import passes
 from jaxols.core.backend import Batch, where_wanted
 from jaxols.core.rows import Plan, Problem
+from jaxols.core.tables import Columns
 from jaxols.solve import stages
 from jaxols.solve.solution import Fields, Solution, Stage
 
@@ -19,7 +20,8 @@ def solve(problem: Problem, plan: Plan, out: Mapping[str, np.ndarray] = {}) -> S
     """out holds arrays to write some fields to. A field that responses share is a broadcast view of one copy."""
     (rows, ridge), shape = problem, problem.batch_shape
     data_shape = shape if ridge is None else rows.batch_shape
-    plan, batches = _arrangement(plan, shape, problem.design_shape, data_shape, rows.X.shape[-1])
+    owns = (shape, shape) if isinstance(rows.X, Columns) else (problem.design_shape, data_shape)
+    plan, batches = _arrangement(plan, shape, *owns, rows.X.shape[-1])
     solved = passes.run(stages.PLAIN, plan, rows, ridge, batches[plan.shared], reuse=out)
 
     if np.count_nonzero(solved["next_stage"]):

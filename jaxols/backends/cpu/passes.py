@@ -8,7 +8,9 @@ import numpy as np
 from jaxols.backends.cpu import blocks, pieces
 from jaxols.core.backend import Batch
 from jaxols.core.passes import Pass
+from jaxols.core.ranges import Ranges, Series
 from jaxols.core.rows import Rows
+from jaxols.core.tables import Columns, map_batched
 
 
 def run(
@@ -25,5 +27,8 @@ def run(
     All arrays have the batch's number of axes in front. wanted limits the work to some fits, and leaves the results of
     the others as they were in reuse, or undefined.
     """
+    if isinstance(rows, Rows) and isinstance(rows.X, Columns):  # each series is one range, and no column is copied
+        series, ones = map_batched(lambda a: a[..., 0], Series.of(rows)), (1,) * len(batch.shape)
+        rows = Ranges(series, *(np.full(ones, value, np.int32) for value in (0, rows.shape[1])))  # type: ignore[arg-type]
     way = blocks if rows is None or isinstance(rows, Rows) else pieces
     return way.run(reading, plan, rows, given, batch, wanted, reuse)

@@ -34,7 +34,7 @@ def run(
         whole.along_rows(addresses, int(length.mean()))
         return results
 
-    lengths = np.broadcast_to(length, batch.shape).ravel()
+    lengths = np.broadcast_to(length, batch.shape).ravel()  # with no sharing, that is the kernel's order too
     chosen = None if wanted is None else np.flatnonzero(wanted)
     lengths = lengths if chosen is None else lengths[chosen]
     longest, mean = int(lengths.max(initial=0)), int(lengths.sum()) // max(len(lengths), 1)

@@ -15,15 +15,16 @@ from jaxols.core.tables import Columns, Shared, Table
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Addressed(Table):
-    """whole holds the addresses of the first row's entries, the last row and the rows' stride, and the number type.
+    """whole holds the addresses of the first row's entries, the rows' stride, the last row, and the number type.
 
-    series holds how many bytes further on the fit's own series begins, unless there is only one.
+    series holds how many bytes further on the fit's own series begins, unless there is only one. That and the stride
+    have an entry for each column only if the columns differ in them, since those then take longer to read.
     """
 
     def __getitem__(self, rows: Any) -> Any:
-        first_row, extent, model = self.whole.value
-        distance = sum(self.series, rows.astype(np.int64).clip(0, extent[0]) * extent[1])
-        return elementwise.load(jnp.expand_dims(distance, range(-first_row.ndim, 0)), first_row, model)
+        first_row, stride, last_row, model = self.whole.value
+        rows = jnp.expand_dims(rows.astype(np.int64).clip(0, last_row), range(-first_row.ndim, 0))
+        return elementwise.load(sum(self.series, rows * stride), first_row, model)
 
 
 def addressed(tree: Any, alive: list) -> Any:
@@ -32,22 +33,18 @@ def addressed(tree: Any, alive: list) -> Any:
     def one(table: Any) -> Any:
         if not isinstance(table, Table):
             return table
-        alive.append(whole := _readable(table.whole.value))
+        whole, axes = table.whole.value, len(table.series)
         if isinstance(whole, Columns):
-            first_row, strides = np.array(list(map(address, whole.arrays)), np.int64), (whole.dtype.itemsize,)
+            first_row = np.array(list(map(address, whole.arrays)), np.int64)
+            strides = np.array([column.strides for column in whole.arrays] or [[0] * (axes + 1)], np.int64).T
+            strides = strides[:, 0] if (strides == strides[:, :1]).all() else strides
         else:
-            entry, strides = np.indices(table.shape[1:], np.int64, sparse=True), whole.strides
-            first_row = np.asarray(sum(map(np.multiply, entry, strides[len(table.series) + 1 :]), address(whole)))
-        distances = [index * np.int64(stride) for index, stride in zip(table.series, strides, strict=False)]
-        extent = np.array([table.shape[0] - 1, strides[len(table.series)]], np.int64)
-        return Addressed(Shared((first_row, extent, np.zeros((), whole.dtype))), (sum(distances),) if distances else ())
+            whole = whole if whole.dtype.kind in "iub" or whole.dtype.itemsize >= 4 else whole.astype(np.float32)
+            strides, entry = np.array(whole.strides, np.int64), np.indices(table.shape[1:], np.int64, sparse=True)
+            first_row = np.asarray(sum(map(np.multiply, entry, strides[axes + 1 :]), address(whole)))
+        alive.append(whole)
+        shared = first_row, strides[axes, ...], np.array(table.shape[0] - 1, np.int64), np.zeros((), whole.dtype)
+        distances = list(map(np.multiply.outer, table.series, strides))
+        return Addressed(Shared(shared), (sum(distances),) if distances else ())
 
     return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Table))
-
-
-def _readable(whole: Any) -> Any:
-    """Columns must be alike, and floats of under four bytes are widened."""
-    dtype = whole.dtype if whole.dtype.kind in "iub" or whole.dtype.itemsize >= 4 else np.dtype(np.float32)
-    if isinstance(whole, Columns):
-        return Columns([np.ascontiguousarray(column, dtype) for column in whole.arrays], whole.length, dtype)
-    return whole.astype(dtype, copy=False)
