@@ -52,7 +52,8 @@ def diagnose(fit: Fit, X: Any, y: Any, *, weights: Any = None) -> Diagnostics:
     if not isinstance(fit, Fit):
         raise TypeError(f"fit must be a jaxols.Fit, not {type(fit).__name__}.")
     fit._require_full("diagnose")
-    return Diagnostics(fit, fit._own_rows(X, y, weights))
+    rows = fit._own_rows(X, y, weights)  # copied, since the caller may use those arrays again
+    return Diagnostics(fit, jax.tree.map(lambda a: a if isinstance(a, jax.Array) else np.array(inputs.filled(a)), rows))
 
 
 class _Influence(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxols.arrays import inputs
+from jaxols.arrays.labels import in_the_order_of
 from jaxols.backends import host
 from jaxols.backends.host import Deferred
 from jaxols.core.rows import Rows
@@ -30,7 +31,12 @@ def _stored(name: str, doc: str) -> Any:
 
 
 def _plain(value: Array) -> Array:
-    return value[()] if isinstance(value, np.ndarray) else value
+    """Read-only, since other results are derived from it when they are read."""
+    if not isinstance(value, np.ndarray):
+        return value
+    view = value.view()
+    view.flags.writeable = False
+    return view[()]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -220,6 +226,9 @@ class Fit:
         _alpha(level)
         return summarise(self, names, level)
 
+    def __reduce__(self) -> tuple:
+        return inputs.pickled(self)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("A single fit has no batch axis.")
@@ -283,7 +292,7 @@ class Fit:
             if isinstance(self._solved, Deferred):
                 return self._solved.placed(formula(self._solved.on_host, np))
             if inputs.on_host(self.coef):
-                return _plain(formula(self._solved, np))
+                return formula(self._solved, np)[()]
         with self._scope(self._solution):
             return _in_jax(formula, self._solution)
 
@@ -312,6 +321,7 @@ class Fit:
 
     def _own_rows(self, X: Any, y: Any, weights: Any) -> Rows:
         """The data, checked as they were when the fit was made."""
+        y, weights = in_the_order_of(X, y), in_the_order_of(X, weights)
         inputs.check_labels(X=X, y=y, weights=weights)
         return inputs.as_rows(self._new_rows(X), y, weights)
 

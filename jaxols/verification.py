@@ -11,11 +11,11 @@ from jaxtyping import Float
 
 from jaxols.arrays import inputs
 from jaxols.backends import dispatch
-from jaxols.core.backend import Job
+from jaxols.core.backend import Backend, Batch, Job
 from jaxols.core.rows import Plan, Rows
-from jaxols.jobs import checks
+from jaxols.jobs import rereading
 from jaxols.result import Fit
-from jaxols.solve.loss import Candidate, Verification
+from jaxols.solve.loss import LOSS, Candidate, Verification
 from jaxols.solve.solution import has_estimates
 
 __all__ = ["Verification", "loss", "minimiser", "verify"]
@@ -33,7 +33,7 @@ def loss(
         4.0
     """
     rows, candidate, plan = _checked(coef, inputs.as_rows(X, y, weights), intercept, ridge)
-    return _run(Job(checks.loss, plan), inputs.with_a_row(rows, plan.dtype), candidate, plan)
+    return _run(Job(_loss, plan), inputs.with_a_row(rows, plan.dtype), candidate, plan)
 
 
 def verify(
@@ -60,18 +60,17 @@ def verify(
         fit = coef_or_fit
         if intercept is not None and intercept != fit.intercept:
             raise ValueError(f"intercept is {intercept}, but the fit was made with intercept={fit.intercept}.")
-        inputs.check_labels(X=X, y=y, weights=weights)
-        coef, X, intercept = minimiser(fit), fit._new_rows(X), fit.intercept
+        coef, intercept, rows = minimiser(fit), fit.intercept, fit._own_rows(X, y, weights)
     else:
         coef, intercept = coef_or_fit, True if intercept is None else intercept
-    rows = inputs.as_rows(X, y, weights)
+        rows = inputs.as_rows(X, y, weights)
     if rows.y.shape[-1] == 0:
         raise ValueError("X and y have no rows, so there is nothing to verify.")
     rows, candidate, plan = _checked(coef, rows, intercept, ridge)
     # The types that the numbers came in set the promise and the rounding, whatever type the check runs in.
     types = [a.dtype for a in (candidate.coef, rows.X, rows.y) if jnp.issubdtype(a.dtype, jnp.floating)]
     coarse = np.float64 if plan.dtype == np.float64 and (not types or types[0] == np.float64) else np.float32
-    return _run(Job(checks.verify, (plan, coarse)), rows, candidate, plan)
+    return _run(Job(rereading.verify, (plan, coarse)), rows, candidate, plan)
 
 
 def minimiser(fit: Fit) -> Array:
@@ -83,6 +82,10 @@ def minimiser(fit: Fit) -> Array:
             level = coef[..., 0] + solution.y_origin - (coef[..., 1:] * solution.x_origin).sum(-1)
             coef = xp.concatenate([level[..., None], coef[..., 1:]], -1)
         return xp.where(xp.isnan(solution.coef) & has_estimates(solution.status)[..., None], coef, solution.coef)
+
+
+def _loss(backend: Backend, plan: Plan, operands: tuple[Rows, Candidate], ndim: int) -> Array:
+    return backend.run(LOSS, backend.working(plan), *operands, Batch.of(operands, ndim, operands[0].shape[2]))
 
 
 def _run(job: Job, rows: Rows, candidate: Candidate, plan: Plan) -> Any:

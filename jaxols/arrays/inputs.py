@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxols.arrays.labels import check_labels, in_the_order_of, is_pandas
 from jaxols.core.rows import Problem, Rows
 from jaxols.core.tables import Columns
 
@@ -36,10 +36,10 @@ def as_array(name: str, value: Any, *, series_in_columns: bool = False) -> Any:
 
 
 def as_design(X: Any) -> Any:
-    """`as_array`. Narrow floats beside other columns of a data frame keep their type, on which the rank rule depends."""
+    """`as_array`. Narrow floats beside other columns of a data frame keep their type, for the rank rule."""
     types = list(getattr(X, "dtypes", ())) if len(getattr(X, "shape", ())) == 2 and hasattr(X, "columns") else []
     if len(set(map(str, types))) > 1 and any(str(dtype).lower().startswith(("float32", "float16")) for dtype in types):
-        columns = [X.iloc[:, j] if _is_pandas(X) else X[:, j] for j in range(len(types))]
+        columns = [X.iloc[:, j] if is_pandas(X) else X[:, j] for j in range(len(types))]
         return Columns.of([filled(as_array("X", column)) for column in columns], X.shape[:1])
     return as_array("X", X)
 
@@ -47,7 +47,7 @@ def as_design(X: Any) -> Any:
 def _on_host(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple) and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value)
-    if _is_pandas(value):
+    if is_pandas(value):
         dtypes = list(value.dtypes) if value.ndim == 2 else [value.dtype]
         if len(dtypes) > 1 and any(dtype.kind in "mM" for dtype in dtypes):
             return np.column_stack([as_array(name, column) for _, column in value.items()])
@@ -72,11 +72,6 @@ def _on_host(name: str, value: Any) -> Any:
     return array
 
 
-def _is_pandas(value: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series | pandas.Index)
-
-
 def _pandas_float(dtype: Any) -> np.dtype:
     return _FLOAT32 if dtype.kind == "f" and dtype.itemsize < 8 else _FLOAT64
 
@@ -85,34 +80,11 @@ def column_names(X: Any) -> tuple | None:
     return tuple(X.columns) if hasattr(X, "columns") else None
 
 
-def check_labels(**values: Any) -> None:
-    """Rows are paired by position, so pandas and xarray objects must label them alike."""
-    labelled = [(name, value) for name, value in values.items() if _is_pandas(value) and hasattr(value, "iloc")]
-    for name, value in labelled[1:]:
-        first_name, first = labelled[0]
-        if not value.index.equals(first.index):
-            raise ValueError(
-                f"The indexes of {first_name} and {name} differ. Align them, as in {name}.loc[{first_name}.index], "
-                "or pass .to_numpy() to pair the rows by position."
-            )
-    coordinates: dict[Any, tuple[str, Any]] = {}
-    for name, value in values.items():
-        for dim, index in getattr(value, "indexes", {}).items():  # of xarray
-            first_name, first = coordinates.setdefault(dim, (name, index))
-            if not index.equals(first):
-                raise ValueError(f"{first_name} and {name} differ in the coordinate {dim!r}. Use xarray.align first.")
-    frames = [(name, value.columns) for name, value in labelled if value.ndim == 2 and name != "X"]
-    for name, columns in frames[1:]:
-        if set(columns) == set(frames[0][1]) and not columns.equals(frames[0][1]):
-            raise ValueError(
-                f"{frames[0][0]} and {name} have the same columns in another order. Put them in one order."
-            )
-
-
 def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
     """Check the arguments of a fit. With line, X is x of shape (..., n)."""
     x_name = "x" if line else "X"
     if not (weights is None and isinstance(y, np.ndarray | jax.Array)):  # one labelled input has none to differ from
+        y, weights = in_the_order_of(X, y), in_the_order_of(X, weights)
         check_labels(**{x_name: X}, y=y, weights=weights)
     X, y = (
         as_array(x_name, X, series_in_columns=True) if line else as_design(X),
@@ -287,6 +259,22 @@ def _to_device(array: Any) -> Any:
             "Subtract an offset first, or switch on jax_enable_x64."
         )
     return jnp.asarray(array)
+
+
+def pickled(tree: Any) -> tuple:
+    """For `__reduce__`. JAX's own would bring float64 arrays back as float32."""
+    leaves, structure = jax.tree.flatten(tree)
+    are_jax = [isinstance(a, jax.Array) and not is_traced(a) for a in leaves]
+    return _unpickled, (
+        structure,
+        [np.asarray(a) if is_jax else a for a, is_jax in zip(leaves, are_jax, strict=True)],
+        are_jax,
+    )
+
+
+def _unpickled(structure: Any, leaves: list, are_jax: list[bool]) -> Any:
+    with Scope(_FLOAT64):
+        return structure.unflatten(jnp.asarray(a) if is_jax else a for a, is_jax in zip(leaves, are_jax, strict=True))
 
 
 class Scope:

@@ -33,9 +33,6 @@ class Deferred:
     def placed(self, array: np.ndarray) -> Array:
         return unstable.as_jax_array(np.asarray(array), self._placement)
 
-    def __reduce__(self) -> tuple:
-        return Solution, tuple(whole(self))
-
 
 def whole(solution: Solution | Deferred) -> Solution:
     return Solution(*map(solution.field, Solution._fields)) if isinstance(solution, Deferred) else solution

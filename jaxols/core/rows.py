@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     shared: bool = False  # whether each response is taken to have all the rows of its design
     coef_only: bool = False  # whether nothing is read that depends on the residuals or on the covariance
     differentiated: bool = False  # whether the sums serve a derivative
+    may_sharpen: bool = False  # whether a sandwich that plain arithmetic cannot settle will be made again
 
     @staticmethod
     def of(intercept: bool, dtype: np.dtype, rows: Rows | None = None) -> Plan:

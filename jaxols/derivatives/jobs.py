@@ -14,7 +14,7 @@ from jaxols.core.rows import Plan, Rows
 from jaxols.derivatives import implicit
 from jaxols.derivatives.shield import shielded
 from jaxols.inference import prediction
-from jaxols.jobs import groups, stream, windows
+from jaxols.jobs import groups, rereading, stream, windows
 from jaxols.jobs.groups import Groups
 from jaxols.jobs.windows import Shape, Windows
 from jaxols.moments.moments import Moments
@@ -74,15 +74,21 @@ def solve_moments(operands: tuple[Moments, Any], plan: Plan) -> Solution:
     return _run(Job(stream.solved, plan), operands, ndim, plan.dtype, rule)
 
 
-def with_covariance(job: Job, solution: Solution, rows: Rows, *others: Any) -> Solution:
-    """The solution with the covariance of a job of `jobs.robust`, whose operands follow the solution."""
+def with_covariance(job: Job, solution: Solution, rows: Rows, data: Any, *others: Any, ridge: Any = None) -> Solution:
+    """The solution with the covariance of a job of `jobs.robust`, whose operands are it, the data and the others.
+
+    Groups and Windows hold their own penalty.
+    """
     ndim = rows.y.ndim - 1
+    if not isinstance(data, Rows) and data.ridge is not None:
+        ridge = data.ridge[..., None] if isinstance(data, Windows) else data.ridge
 
     def rule(own: tuple, d: tuple) -> tuple[Fields, Fields]:
-        changed, tangents = implicit.jvp(lambda own: dispatch.in_xla(job, own, ndim), own, d)
-        return changed, {name: shielded(tangent, own[0]._replace(**changed)) for name, tangent in tangents.items()}
+        changed, tangents = implicit.jvp(lambda own: dispatch.in_xla(job, own, ndim), own[0], d[0])
+        return changed, {name: shielded(tangent, own[0][0]._replace(**changed)) for name, tangent in tangents.items()}
 
-    return solution._replace(**_run(job, (solution, *others), ndim, solution.coef.dtype, rule, rows))
+    operands = (solution, data, *others), ridge
+    return solution._replace(**_run(Job(rereading.robust, job), operands, ndim, solution.coef.dtype, rule, rows))
 
 
 def _run(job: Job, operands: Any, ndim: int, dtype: np.dtype, rule: Any, rows: Rows | None = None) -> Any:

@@ -97,6 +97,9 @@ class Moments:
         solution = jobs.solve_moments(operands, self._plan)
         return Fit.of(solution, self.intercept, None, penalty)
 
+    def __reduce__(self) -> tuple:
+        return inputs.pickled(self)
+
     def __repr__(self) -> str:
         return f"Moments(shape={self.shape}, columns={self._columns}, intercept={self.intercept}, {self._dtype})"
 

@@ -26,7 +26,7 @@ from jaxols.frames.results import Results
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
 from jaxols.inference.covariance import Cluster, Kind
-from jaxols.jobs import checks
+from jaxols.jobs import rereading
 from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
 from jaxols.solve.loss import Candidate
@@ -78,7 +78,7 @@ class TableResults(Results):
         ridge = inputs.as_penalties(self._options.ridge, (1,))
         for i, name in enumerate(self.responses):
             operands = self._to_verify(rows.data.rows(rows.X, name)), Candidate(minimiser(self._fits[:, i]), ridge)
-            each.append(dispatch.run(Job(checks.verify, (self._plan, np.float64)), operands, 0, FLOAT64))
+            each.append(dispatch.run(Job(rereading.verify, (self._plan, np.float64)), operands, 0, FLOAT64))
         return jax.tree.map(lambda *parts: np.stack(parts, 1).reshape(self.fit.shape + parts[0].shape[1:])[()], *each)
 
     @property

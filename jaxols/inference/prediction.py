@@ -38,9 +38,9 @@ def at_one_row(solution: Solution, x: Float[Array, " p"], drops_only_zeros: bool
 def for_values(solution: Solution, intercept: bool) -> Solution:
     """What predicts, without the root where it is known that no columns are collinear.
 
-    A slim solution predicts from its coefficients alone, and so NaN unless it has them all.
+    A slim solution has no root to tell what collinear columns determine, and predicts NaN for them.
     """
-    if solution.root is None:
+    if solution.shifted_coef is None:
         coef, (*batch, k) = solution.coef, solution.coef.shape
         x_origin, y_origin = (np.broadcast_to(coef.dtype.type(0), (*batch, *own)) for own in ([k - intercept], []))
         return solution._replace(shifted_coef=coef, x_origin=x_origin, y_origin=y_origin)  # type: ignore[arg-type]
@@ -84,7 +84,7 @@ def _is_defined(solution: Solution, X: Array) -> Bool[Array, "*batch m"]:
     good, known = is_solved(solution), jnp.isfinite(X).all(-1)
     known &= good[..., None]
     if solution.root is None:
-        return known
+        return known & (solution.coef == solution.coef).all(-1, keepdims=True)
     # The test costs k times the prediction, so it runs only if some fit has collinear columns.
     operands = jax.lax.stop_gradient((solution, X))
     is_full_rank = everywhere(solution.kept.all(-1) | ~good)

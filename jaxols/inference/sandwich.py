@@ -16,18 +16,23 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jaxols.core.matrices import dot, nonzero, pack_triangle, unpack_triangle
+from jaxols.core.pair import Number, Pair, rounded, two_sum
 from jaxols.core.rows import Plan, Rows
 from jaxols.inference.covariance import Kind
 from jaxols.moments.moments import Origin, is_used, shifted, weight_of
+from jaxols.solve.errors import promise
 from jaxols.solve.solution import Fields, Solution, refreshed, residual_df, sample_size, stored
+
+_MARGIN = 64  # for rounding that falls on the few rows which decide a variance
+_PLAIN_RESIDUAL_SHARE = {4: 0.1, 8: 1e-3}  # by the bytes of a float; 1 - leverage loses more digits below it
 
 
 class Bread(NamedTuple):
     """What the scores need of a solution."""
 
     origin: Origin
-    coef: Float[Array, " k"]
-    root: Float[Array, "k k"]
+    coef: Number  # (k,); Pairs if the solution has been sharpened
+    root: Number  # (k, k)
     per_norm: Float[Array, ""]
 
     @classmethod
@@ -35,6 +40,8 @@ class Bread(NamedTuple):
         origin = lax.stop_gradient(Origin(*(a.astype(plan.working) for a in (solution.x_origin, solution.y_origin))))
         parts = solution.shifted_coef, _root(solution), solution.residual_norm
         coef, root, norm = (a.astype(plan.working) for a in parts)
+        if solution.coef_rest is not None:
+            coef, root = two_sum(coef, solution.coef_rest), two_sum(root, unpack_triangle(solution.root_rest))
         return cls(origin, coef, root, 1 / nonzero(norm))
 
 
@@ -54,15 +61,25 @@ class Meat(NamedTuple):
 
 def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
     used = is_used(plan, row)
-    (z, y), own = shifted(row, bread.origin, used), weight_of(plan, row, used)
-    z, weight = z if plan.intercept else z[1:], 1 if own is None else own
-    turned, scale = dot(z, bread.root), weight * (y - dot(z, bread.coef)) * bread.per_norm
+    (z, y), own = shifted(row, bread.origin, used, isinstance(bread.coef, Pair)), weight_of(plan, row, used)
+    z, weight = z if plan.intercept else z[1:], jnp.ones((), plan.working) if own is None else own
+    turned, scale = dot(z, bread.root), weight * rounded(y - dot(z, bread.coef)) * bread.per_norm
     counts = used if row.weights is None else used & (row.weights != 0)
     if not leverage_power:
-        return Score(turned * scale, counts, jnp.asarray(False))
-    rest, least = 1 - weight * dot(turned, turned), least_residual_share(plan.dtype)
-    divisor = jnp.maximum(rest, least)
-    return Score(turned * (scale / (divisor if leverage_power == 2 else jnp.sqrt(divisor))), counts, rest < least)
+        return Score(rounded(turned) * scale, counts, jnp.asarray(False))
+    rest = rounded(-dot(turned, turned) * weight + jnp.ones_like(weight))
+    least = _PLAIN_RESIDUAL_SHARE[plan.dtype.itemsize] if plan.may_sharpen else least_residual_share(plan.dtype)
+    divisor = jnp.maximum(rest, least) if leverage_power == 2 else jnp.sqrt(jnp.maximum(rest, least))
+    return Score(rounded(turned) * (scale / divisor), counts, rest < least)
+
+
+def needs_sharpening(xp: Any, solution: Solution, changed: Fields) -> Bool[Array, "*batch"]:
+    """Whether a sandwich in plain arithmetic may fall short of the promise, or has met a leverage near 1."""
+    dtype, k = solution.coef.dtype, solution.coef.shape[-1]
+    allowed = promise(dtype)[1] / float(np.finfo(dtype).eps) / _MARGIN
+    terms = xp.ldexp(abs(solution.shifted_coef), solution.exponent[..., -k:].astype(np.int32)).sum(-1)
+    is_short = (terms > allowed * solution.residual_norm) | ((solution.cond > allowed) & (solution.cond < np.inf))
+    return (residual_df(solution) > 0) & (is_short | (changed["test_df"] == 0))
 
 
 def least_residual_share(dtype: Any) -> float:

@@ -96,7 +96,7 @@ def _slide(length: int, full: bool, is_regular: bool, plan: Plan, totals: Any, o
         noise = core.noise + one_by_one.astype(plan.working) * (float(jnp.finfo(plan.working).eps) / 8)
         moments = added(since, before)._replace(origin=origin, noise=noise)
         solution = reach.reported(stages.solve_plain(moments, reach.ridge, plan, reach.min_obs, False), last, True)
-        return (since, jnp.maximum(begin, start), origin), fields(solution if full else slim(solution))
+        return (since, jnp.maximum(begin, start), origin), fields(solution if full else slim(solution, plan))
 
     lasts, sums = first + position(length), _sums(core._asdict())
     _, before = lax.scan(backwards, (sums, own.core_start), lasts, reverse=True)

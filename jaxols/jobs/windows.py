@@ -81,7 +81,7 @@ def moments(backend: Backend, shape: Shape, operands: tuple[Windows, Origin], nd
 
 
 def reported(solution: Solution, shape: Shape) -> Solution:
-    return solution if shape.full else slim(solution)
+    return solution if shape.full else slim(solution, shape.plan)
 
 
 def every_window(backend: Backend, reach: Reach) -> Ranges:

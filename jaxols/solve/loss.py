@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jaxols.core import pair
-from jaxols.core.matrices import dot, greatest, nonzero, position, prepend
+from jaxols.core.matrices import dot, greatest, nonzero, prepend
 from jaxols.core.pair import Pair, power_of_two, times_power_of_two
 from jaxols.core.passes import Pass, Products, Total
 from jaxols.core.rows import Plan, Rows
@@ -25,6 +25,7 @@ from jaxols.solve.cholesky import cholesky, regress
 from jaxols.solve.equations import Equations, Squares
 from jaxols.solve.errors import promise
 from jaxols.solve.least_squares import penalised, raw_coef
+from jaxols.solve.stages import penalty_in_units
 
 
 class Candidate(NamedTuple):
@@ -109,12 +110,9 @@ def _judge(coarse: type, plan: Plan, totals: Any, start: _Start, given: tuple[An
     gradient = totals["gradient"] + jax.grad(penalty_loss, 1)(plan, start.coef, ridge)
     moments = double_word_moments(plan, totals["of_residuals"], start.found)
     equations = Equations.of(moments._replace(origin=moments.origin._replace(y=jnp.zeros_like(moments.origin.y))), plan)
-    coef, x_unit, slope, penalty = start.scaled[own], prepend(0, units.x)[own], equations.cross, None
-    if ridge is not None:
-        is_slope = position(len(coef)) >= int(plan.intercept)
-        penalty = jnp.where(is_slope, lax.stop_gradient(ridge).astype(plan.working), 0)
-        penalty = times_power_of_two(penalty, -2 * (units.weight + x_unit))
-        slope -= pair.two_product(penalty, coef)
+    coef, x_unit = start.scaled[own], prepend(0, units.x)[own]
+    penalty = penalty_in_units(lax.stop_gradient(ridge), moments, plan)
+    slope = equations.cross if penalty is None else equations.cross - pair.two_product(penalty, coef)
     factor = cholesky(penalised(equations.gram, penalty), equations.slack[equations.own])
     step = abs(raw_coef(regress(factor, slope, equations.yy)[0], equations.origin))
 

@@ -80,6 +80,8 @@ class Solution(NamedTuple):
     effective_nobs: Float[Array, "*batch"] | None = None  # of rows that fade; the norms are scaled to it
     fitted: Float[Array, "*batch"] | None = None  # of a window, at its own last row
     forecast: Float[Array, "*batch"] | None = None  # at that row, from the window before
+    coef_rest: Float[Array, "*batch k"] | None = None  # what shifted_coef lacks, while a sandwich needs that
+    root_rest: Float[Array, "*batch k*(k+1)//2"] | None = None
 
     def plan(self) -> Plan:
         """For further work on its rows, which applies no rank rule."""
@@ -130,9 +132,14 @@ def shapes(
     return Solution(**{name: field for name, field in every.items() if optional.get(name, True)})  # type: ignore[arg-type]
 
 
-def slim(solution: Solution) -> Solution:
-    """Without the fields that only further work on the rows, or the whole covariance, needs."""
-    dropped = "x_origin", "y_origin", "exponent", "shifted_coef", "root", "kept", "meat"
+def slim(solution: Solution, plan: Plan) -> Solution:
+    """Without the fields that only further work on the rows, or the whole covariance, needs.
+
+    Predicting from coef alone loses as much as X's rounding if that is float64's. Other types keep their origin.
+    """
+    dropped = ["exponent", "root", "kept", "meat"]
+    if plan.dtype == np.float64 and plan.input_eps == float(np.finfo(np.float64).eps):
+        dropped += ["x_origin", "y_origin", "shifted_coef"]
     return solution._replace(**dict.fromkeys(dropped))  # type: ignore[arg-type]
 
 

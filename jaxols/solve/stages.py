@@ -95,9 +95,7 @@ def solve_double_word(
     assert moments.scale is not None
     units, has_infinity, has_negative_weight = moments.scale
     coef_limit, stderr_limit = (error / moments.noise for error in promise(plan.dtype))
-    penalty = _penalty(ridge, moments, plan)
-    if penalty is not None:
-        penalty = times_power_of_two(penalty, -2 * (units.weight + _column_units(units, plan)))
+    penalty = penalty_in_units(ridge, moments, plan)
     solution, growth = solve(moments, penalty, plan, min_obs)
 
     trusted = ((growth.coef <= coef_limit / 2) & (growth.inverse <= stderr_limit / 2)) | (solution.rank == 0)
@@ -130,6 +128,13 @@ def _penalty(ridge: Array | None, moments: Moments, plan: Plan) -> Array | None:
         return None
     is_slope = position(len(moments.origin.x) + plan.intercept) >= int(plan.intercept)
     return jnp.where(is_slope, jnp.where(ridge < 0, np.nan, ridge.astype(plan.working)), 0)
+
+
+def penalty_in_units(ridge: Array | None, moments: Moments, plan: Plan) -> Array | None:
+    """For double-word moments."""
+    assert moments.scale is not None
+    penalty, units = _penalty(ridge, moments, plan), moments.scale.units
+    return None if penalty is None else times_power_of_two(penalty, -2 * (units.weight + _column_units(units, plan)))
 
 
 def _is_accurate(growth: Amplification, noise: Any, plan: Plan) -> Array:
