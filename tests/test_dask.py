@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxols import HAC, Cluster, ols
 from tests.reference import errors, hard_problem
@@ -31,6 +31,7 @@ def table(rng):
 
 
 def assert_same_table(found, expected):
+    found, expected = (own.assign(shop=own.shop.fillna("")) if "shop" in own else own for own in (found, expected))
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-8)
 
 
@@ -72,9 +73,40 @@ def test_a_chunked_dataset(client, rng, chunks, formula):
     assert_same_table(found, expected)
 
 
-@pytest.mark.parametrize(
-    ("formula", "options"), [("y ~ center(x)", {}), ("y ~ x", {"window": 5}), ("y ~ x", {"cov": HAC(1)})]
-)
-def test_what_needs_the_rows_in_one_place_is_refused(table, formula, options):
+IN_ONE_PLACE = [
+    ("y ~ center(x) + season", {}),
+    ("y ~ lag(x) + season", {"time": "day", "cov": HAC(2)}),
+    ("y + w ~ x", {"cov": Cluster("town", "season")}),
+    ("y ~ x", {"window": 9, "min_obs": 4}),
+    ("y ~ x + season", {"window": "90d", "time": "day"}),
+]
+
+
+@pytest.mark.parametrize(("formula", "options"), IN_ONE_PLACE)
+def test_with_by_each_group_is_brought_together(client, rng, table, formula, options):
+    table = table.assign(day=pd.Timestamp("2024") + pd.to_timedelta(rng.permutation(200), "D"), x=table.x - 1e9)
+    table = table.assign(y=table.y - 1e9).set_axis(rng.permutation(200))
+    table.loc[table.shop == "b", "season"] = "wet"  # so that one partition lacks the baseline
+    frame = dd.from_pandas(table, 4, sort=False)
+    found, expected = (ols(formula, data, by="shop", **options) for data in (frame, table))
+    for name in ("tidy", "glance"):
+        own = getattr(found, name)()
+        assert isinstance(own, dd.DataFrame) == ("window" in options)
+        own = own.compute() if "window" in options else own
+        assert_same_table(own.reset_index(drop=True), getattr(expected, name)().reset_index(drop=True))
+    assert_same_table(found.augment().compute(), expected.augment())
+    new = table.assign(day=table.day + pd.Timedelta(200, "D"))
+    assert_same_table(found.predict(new), expected.predict(new))
+    assert_same_table(found.predict(dd.from_pandas(new, 3, sort=False)).compute(), expected.predict(new))
+    assert_array_equal(found.verify().ok, expected.verify().ok)
+    assert repr(found.summary()) == repr(expected.summary())
+
+
+def test_fits_from_sums_are_verified_on_their_groups_rows(table):
+    assert ols("y ~ x", dd.from_pandas(table, 4), by="town").verify().ok.tolist() == [True] * 9
+
+
+@pytest.mark.parametrize(("formula", "options"), [IN_ONE_PLACE[0], *IN_ONE_PLACE[2:4]])
+def test_without_by_what_needs_all_rows_in_one_place_is_refused(table, formula, options):
     with pytest.raises(NotImplementedError, match="in one place"):
         ols(formula, dd.from_pandas(table, 4), **options)

@@ -40,7 +40,7 @@ def ran(monkeypatch):
     seen, run = [], passes.run
 
     def spy(reading, plan, rows, given, batch, wanted=None, reuse={}):  # noqa: B006
-        if STAGES[reading]:
+        if STAGES.get(reading):
             seen.append((STAGES[reading], plan.shared, int(math.prod(batch.shape) if wanted is None else wanted.sum())))
         return run(reading, plan, rows, given, batch, wanted, reuse)
 
@@ -155,11 +155,9 @@ def guarded(size, at_end):
     return allocation.Bytes(pages[start : start + size], pages.ctypes.data + start)
 
 
-@pytest.mark.parametrize(
-    ("p", "dtype", "shared"),
-    [(3, np.float64, False), (9, np.float64, True), (17, np.float32, False), (calls.WIDE + 3, np.float64, False)],
-)
-def test_nothing_beside_the_arrays_is_touched(rng, processor, monkeypatch, p, dtype, shared):
+@pytest.fixture
+def guard(monkeypatch):
+    """guard(at_end) puts each result and scratch area beside a guard page, and returns what copies an input so."""
     allocate = allocation.Outputs.allocate
 
     def each_apart(outputs, reuse):
@@ -171,18 +169,70 @@ def test_nothing_beside_the_arrays_is_touched(rng, processor, monkeypatch, p, dt
             outputs, own | {name: a for name, a in reuse.items() if name in own and a.shape == own[name].shape}
         )
 
-    monkeypatch.setattr(allocation.Outputs, "allocate", each_apart)
-    monkeypatch.setattr(allocation, "_KEPT_SCRATCH", -1)
-    monkeypatch.setattr(allocation, "_free_scratch", [])
-    for n, at_end, order in itertools.product([3, 7, 2 * p + 9, 16391], [False, True], "CF"):
-        monkeypatch.setattr(allocation, "aligned", lambda size, at_end=at_end: guarded(size, at_end))
-
-        def beside_a_guard(a, at_end=at_end, order=order):
-            copy = np.ndarray(a.shape, dtype, guarded(a.size * np.dtype(dtype).itemsize, at_end)[0], order=order)
+    def guard(at_end, order="C"):
+        def beside_a_guard(a):
+            copy = np.ndarray(a.shape, a.dtype, guarded(a.nbytes, at_end)[0], order=order)
             copy[...] = a
             return copy
 
-        X, y, weights = map(beside_a_guard, awkward(rng, 11, n, p, shared, weighted=True))
+        monkeypatch.setattr(allocation, "aligned", lambda size: guarded(int(size), at_end))
+        return beside_a_guard
+
+    monkeypatch.setattr(allocation.Outputs, "allocate", each_apart)
+    monkeypatch.setattr(allocation, "_KEPT_SCRATCH", -1)
+    monkeypatch.setattr(allocation, "_free_scratch", [])
+    return guard
+
+
+def every_job(X, y, ids, times):
+    """Results of each kind of pass over tables, for one series."""
+    clustered = jaxols.fit_groups(X, y, ids, cov=jaxols.Cluster(times % 3))
+    windows = [jaxols.fit_rolling(X, y, 70, min_obs=1), jaxols.fit_rolling(X, y, 500, times=times, halflife=99)]
+    whole = jaxols.fit(X, y, cov=jaxols.HAC(3))
+    return [fit.stderr for fit in (clustered, *windows, whole)], whole.residuals(X, y), jaxols.verify(whole, X, y)
+
+
+@pytest.mark.parametrize("p", [2, pytest.param(calls.WIDE + 1, marks=pytest.mark.slow)])
+def test_nothing_beside_a_table_is_touched(rng, processor, guard, p):
+    for n, at_end, order in itertools.product([1, 5, 333, 4500 if p == 2 else 401], [False, True], "CF"):
+        X, y, times = rng.normal(size=(n, p)), rng.normal(size=n), np.cumsum(rng.integers(1, 3, n))
+        X[n // 2 : n // 2 + 99, 0], ids = 7, rng.integers(0, 4, n) * (rng.random(n) < 0.05)
+        found = every_job(*map(guard(at_end, order), (X, y, ids, times)))
+        if n > 300:
+            assert_allclose(found[0][-1], statsmodels_fit(X, y, cov_type="HAC", cov_kwds={"maxlags": 3}).bse)
+            assert_allclose(found[0][1][-1], statsmodels_fit(X[-70:], y[-70:]).bse)
+            assert found[2].ok
+
+
+def test_tables_give_the_same_on_any_threads_and_in_any_layout(rng, monkeypatch):
+    n = 70_001
+    X, y, times = rng.normal(size=(n, 2)), rng.normal(size=n), np.cumsum(rng.integers(1, 3, n))
+    ids = rng.integers(0, 900, n) * (rng.random(n) < 0.5)
+    expected = every_job(X, y, ids, times)
+    for cores, own_X, own_y in zip([1, 3, 16, 5, 2], layouts(X), layouts(y), strict=False):
+        monkeypatch.setattr(threads, "cores", lambda cores=cores: cores)
+        assert_identical(every_job(own_X, own_y, ids, times), expected)
+
+
+def test_host_arrays_never_wait_for_xla(rng, compilations):
+    for n in (90, 777):
+        X, y, ids = rng.normal(size=(n, 2)), rng.normal(size=n), rng.integers(0, 4, n)
+        every_job(X, y, ids, np.arange(n))
+        fit, moments = jaxols.fit(X, y, cov="HC3"), jaxols.Moments.of(X, y)
+        diagnostics = jaxols.diagnose(fit, X, y)
+        _ = fit.summary(), fit.cov, fit.predict_interval(X), fit.t_test([0, 1, 1]), fit.wald_test(np.eye(2, 3))
+        _ = [getattr(diagnostics, name) for name in dir(diagnostics) if not name.startswith("_")]
+        _ = jaxols.loss(fit.coef, X, y), (moments.decay(0.5) + moments).fit().pvalue
+    assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("p", "dtype", "shared"),
+    [(3, np.float64, False), (9, np.float64, True), (17, np.float32, False), (calls.WIDE + 3, np.float64, False)],
+)
+def test_nothing_beside_the_arrays_is_touched(rng, processor, guard, p, dtype, shared):
+    for n, at_end, order in itertools.product([3, 7, 2 * p + 9, 16391], [False, True], "CF"):
+        X, y, weights = map(guard(at_end, order), map(dtype, awkward(rng, 11, n, p, shared, weighted=True)))
         fit = jaxols.fit(X, y, weights=weights)
         if n > 2 * p:
             reference = statsmodels_fit(*(np.float64(a[-1]) for a in (X, y, weights)))
@@ -199,6 +249,7 @@ def test_kernels_compile_for_aarch64(rng, monkeypatch):
         X, y, weights = awkward(rng, 11, 2 * p + 9, p, shared, weighted=True)
         jaxols.fit(X, y, weights=weights)
     assert {signature.reading for signature in signatures} == set(STAGES)
+    every_job(X[1, :, :2], y[1], np.arange(len(y[1])) % 2, np.arange(len(y[1])))
     arm = machine.described("aarch64-unknown-linux-gnu", "neoverse-n1", "")
     for signature in signatures:
         assembly = machine.assembly(kernel.emit(signature._replace(machine=arm)).text, arm)

@@ -17,43 +17,42 @@ from jaxols.arrays import inputs
 from jaxols.core.tables import Columns
 from jaxols.estimators import stream
 from jaxols.estimators.stream import Moments
-from jaxols.frames import parts
+from jaxols.frames import parts, shuffled
 from jaxols.frames import table as tables
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.parts import PartResults
+from jaxols.frames.results import Results
 from jaxols.frames.storage import name_of
 from jaxols.inference import covariance
 from jaxols.jobs.robust import Scores
 from jaxols.result import Fit
+from jaxols.verification import Verification
 
 
 class DaskResults(PartResults):
     def __init__(self, formula: Formula, options: Options, frame: Any) -> None:
-        used = {*formula.columns(), *options.columns}
-        self._source, partitions = (
-            frame,
-            frame[[label for label in frame.columns if name_of(label) in used]].to_delayed(),
-        )
-
-        def fold(function: Callable, combine: Callable) -> Any:
-            shared = dask.delayed(function, traverse=False)  # sent to each worker once
-            each = (dask.delayed(operator.call)(shared, partition) for partition in partitions)
-            return parts.in_pairs(each, dask.delayed(combine)).compute()
-
+        self._source = frame
+        fold = functools.partial(shuffled.fold, shuffled.used_columns(frame, formula, options))
         super().__init__(formula, options, fold, frame._meta_nonempty)
 
     @classmethod
-    def of_frame(cls, text: str, frame: Any, options: Options, context: Mapping[str, Any] | None) -> DaskResults:
+    def of_frame(cls, text: str, frame: Any, options: Options, context: Mapping[str, Any] | None) -> Results:
         names = list(map(name_of, frame.columns))
         formula = Formula.of(text, names, context, options.columns)
         tables.require(options.columns, names)
-        if name := parts.obstacle(formula, options):
+        if (name := parts.obstacle(formula, options)) is None:
+            return cls(formula, options, frame)
+        if not options.by:
             raise NotImplementedError(
-                f"On a Dask table, {name} is not supported, since it needs each group's rows in one place. "
-                "Shuffle by the groups' column, and call ols within map_partitions."
+                f"On a Dask table, {name} needs all rows in one place. Pass by, or compute the table first."
             )
-        return cls(formula, options, frame)
+        return shuffled.ShuffledResults(formula, options, frame)
+
+    def verify(self) -> Verification:
+        if not self._options.by:
+            return super().verify()
+        return shuffled.ShuffledResults(self._design.formula, self._options, self._source).verify(self._fits)
 
     def augment(self) -> Any:
         return self._with_predictions(self._source, residuals=True)

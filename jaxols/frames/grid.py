@@ -32,6 +32,8 @@ from jaxols.inference.covariance import HAC, Cluster
 from jaxols.result import Fit
 from jaxols.verification import Verification, verify
 
+_COPIED_BYTES = 2**25  # a copy of a larger Dataset would take longer than its fit, so changes to it are detected
+
 
 class Grid:
     """A dataset's variables as arrays with an axis for each of dims, of length 1 where they lack it. Rows go last."""
@@ -194,6 +196,7 @@ class GridResults(Results):
         others = dict.fromkeys(
             d for name in formula.columns() + options.columns for d in dataset[name].dims if d != dim
         )
+        dataset = dataset.copy(deep=dataset.nbytes <= _COPIED_BYTES)
         return cls(Design(formula), options, Grid(dataset, [*others, dim]))
 
     def to_xarray(self, level: float = 0.95) -> xr.Dataset:
@@ -207,6 +210,7 @@ class GridResults(Results):
         return xr.Dataset(variables, coords, {"formula": self._design.formula.text})
 
     def augment(self) -> xr.Dataset:
+        self._check_unchanged()
         if self._options.has_windows:
             fitted, forecast = ([getattr(fit, name).copy() for fit in self._each()] for name in ("fitted", "forecast"))
         else:
@@ -238,6 +242,7 @@ class GridResults(Results):
     def verify(self) -> Verification:
         if self._options.has_windows or any(hasattr(a, "dask") for a in (self._X, *self._y)):
             raise NotImplementedError("On a Dataset, verify needs data in memory and no window.")
+        self._check_unchanged()
         options = {"weights": self._weights, "ridge": self._options.ridge}
         checks = [verify(fit, self._X, y, **options) for fit, y in zip(self._each(), self._y, strict=True)]
         return jax.tree.map(lambda *parts: np.stack(parts, len(self._dims)) if len(parts) > 1 else parts[0], *checks)
@@ -260,6 +265,16 @@ class GridResults(Results):
         return Counter(
             {(name, reason): n * len(self._fits) - int(count) for name, count in zip(self.responses, used, strict=True)}
         )
+
+    def _check_unchanged(self) -> None:
+        """The same rows give the same fit to the last digit."""
+        dataset = self._grid.dataset
+        if dataset.nbytes > _COPIED_BYTES and not dataset.chunks:
+            again = GridResults(Design(self._design.formula), self._options, self._grid)
+            if not np.array_equal(again.fit.coef, self.fit.coef, equal_nan=True):
+                raise ValueError(
+                    "The Dataset's values have changed since the fit. Fit again, or fit a .copy(deep=True)."
+                )
 
     def _each(self) -> list[Fit]:
         """The fits of each response, in the shape of the grid."""

@@ -48,14 +48,14 @@ class Arranged(NamedTuple):
 
 
 class TableResults(Results):
-    def __init__(self, formula: Formula, frame: Any, options: Options) -> None:
+    def __init__(self, formula: Formula, frame: Any, options: Options, levels: dict[str, list] | None = None) -> None:
         table, design = Table(frame, formula.columns() + options.columns), Design(formula)
         if not len(table):
             raise ValueError("The table has no rows.")
         ids, key_rows = table.groups(options.by)
         layout = _layout(table, ids, len(key_rows), options)
         data = design.evaluate(table, formula.factors, options.weights, functools.partial(results.group_rows, layout))
-        design.levels = design.observed_levels(data)
+        design.levels = levels or design.observed_levels(data)
         X = design.columns(data, len(key_rows))
         self._design, self._options, self._rows = design, options, Arranged(table, ids, layout, key_rows, data, X)
         # Later changes to the user's frame must not reach this one.

@@ -74,7 +74,7 @@ class PartResults(Results):
         """sample is a table with the parts' columns and types."""
         design = Design(formula)
         if _levels(design, options, sample):
-            levels = fold(functools.partial(_levels, design, options), _all_levels)
+            levels = fold(functools.partial(_levels, design, options), all_levels)
             design.levels = {name: own.ordered() for name, own in levels.items()}
         found = fold(functools.partial(_moments, design, options), _all_moments)
         if found is None:
@@ -101,7 +101,7 @@ class PartResults(Results):
         return self._counts
 
 
-class _Levels(NamedTuple):
+class Levels(NamedTuple):
     """The levels seen so far, and the order that their column declares, if it does."""
 
     seen: set
@@ -123,19 +123,22 @@ def _read(design: Design, options: Options, part: Any) -> tuple[Table, Data]:
     return table, design.evaluate(table, design.formula.factors, options.weights)
 
 
-def _levels(design: Design, options: Options, part: Any) -> dict[str, _Levels]:
-    table, data = _read(design, options, part)
+def _levels(design: Design, options: Options, part: Any) -> dict[str, Levels]:
+    return levels_of(design, *_read(design, options, part))
+
+
+def levels_of(design: Design, table: Table, data: Data) -> dict[str, Levels]:
     found = {}
     for name, levels in design.observed_levels(data).items():
         factor, is_given = design.formula.factors[name], data.values[name].options.get("levels") is not None  # type: ignore[union-attr]
         column = name if factor.code is None else factor.columns.get(factor.category_of or "")
-        found[name] = _Levels(set(levels), levels if is_given else column and table.declared_order(column))  # type: ignore[arg-type]
+        found[name] = Levels(set(levels), levels if is_given else column and table.declared_order(column))  # type: ignore[arg-type]
     return found
 
 
-def _all_levels(a: dict[str, _Levels], b: dict[str, _Levels]) -> dict[str, _Levels]:
+def all_levels(a: dict[str, Levels], b: dict[str, Levels]) -> dict[str, Levels]:
     both = {
-        name: _Levels(a[name].seen | b[name].seen, a[name].declared if a[name].declared == b[name].declared else None)
+        name: Levels(a[name].seen | b[name].seen, a[name].declared if a[name].declared == b[name].declared else None)
         for name in a.keys() & b.keys()
     }
     return a | b | both
@@ -155,12 +158,14 @@ def _moments(design: Design, options: Options, part: Any) -> _Summed | None:
 def _all_moments(a: _Summed | None, b: _Summed | None) -> _Summed | None:
     if a is None or b is None:
         return a or b
-    moments = _joined(a.moments, b.moments, lambda a, b: list(map(operator.add, a, b)))
+    moments = joined(a.moments, b.moments, lambda a, b: list(map(operator.add, a, b)))
     return a._replace(moments=moments, left_out=a.left_out + b.left_out)
 
 
-def _joined(a: Keyed, b: Keyed, add: Callable[[Any, Any], Any]) -> Keyed:
+def joined(a: Keyed | None, b: Keyed | None, add: Callable[[Any, Any], Any]) -> Any:
     """With every key of either, in order, and the values added where both have it."""
+    if a is None or b is None:
+        return a or b
     if a.keys is None or b.keys is None:
         return Keyed(None, add(a.values, b.values))
     both = Table(nw.maybe_reset_index(nw.concat([a.keys, b.keys])), a.keys.columns)
@@ -180,11 +185,8 @@ def _joined(a: Keyed, b: Keyed, add: Callable[[Any, Any], Any]) -> Keyed:
 def _robust(design: Design, options: Options, fold: Fold, fitted: Keyed) -> Fit:
     kind = Kind("clustered") if options.clusters else covariance.resolve(options.cov, (), 0)
     assert kind is not None
-
-    def all_scores(a: Keyed | None, b: Keyed | None) -> Keyed | None:
-        return a or b if a is None or b is None else _joined(a, b, functools.partial(jax.tree.map, np.add))
-
-    found = fold(functools.partial(_scores, design, options, fitted, kind), all_scores)
+    add = functools.partial(joined, add=functools.partial(jax.tree.map, np.add))
+    found = fold(functools.partial(_scores, design, options, fitted, kind), add)
     assert found is not None
     fits, solutions = fitted.values, []
     owners = Table(found.keys, options.by).groups(options.by).ids if options.clusters else None

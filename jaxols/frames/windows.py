@@ -20,11 +20,12 @@ from jaxols.result import Fit
 from jaxols.solve.solution import Solution
 
 
-def fit_table(formula: Formula, frame: Any, options: Options) -> TableResults:
+def fit_table(formula: Formula, frame: Any, options: Options, levels: dict[str, list] | None = None) -> TableResults:
+    """The levels of the categories are by default those that the table has."""
     if not options.has_windows:
-        return TableResults(formula, frame, options)
+        return TableResults(formula, frame, options, levels)
     formula.refuse_looking_ahead()
-    return WindowResults(formula, frame, options)
+    return WindowResults(formula, frame, options, levels)
 
 
 class WindowResults(TableResults):

@@ -110,7 +110,7 @@ def _centred_square(moments: Moments) -> Array:
 def _condition_number(equations: Equations, factor: Factor, variance: Array, plan: Plan) -> Array:
     """From the greatest variance inflation factor: exact for two columns, else a lower bound."""
     inflation = variance[1:] * equations.x.centred[1:] if plan.intercept else variance * equations.x.raw[1:]
-    vif = jnp.maximum(greatest(inflation), 1)
+    vif = jnp.maximum(greatest(inflation), 1) if len(inflation) > 1 else jnp.ones((), plan.working)
     return jnp.where(factor.kept.all(), jnp.sqrt(vif) + jnp.sqrt(vif - 1), np.inf)
 
 

@@ -1,0 +1,133 @@
+"""The same awkward rows by every route, with each number of the Fit held to mpmath."""
+
+import functools
+
+import jax
+import mpmath
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxols
+from jaxols import Status
+
+N = 300
+KINDS = ["offsets", "late start", "gaps", "weights", "dying dummy", "outlier", "nearly exact", "cancelling"]
+
+
+def awkward_rows(kind, dtype):
+    rng, large = np.random.default_rng(KINDS.index(kind)), 1e9 if dtype == np.float64 else 1e3
+    X, noise, weights = rng.normal(size=(N, 2)), rng.normal(size=N), np.ones(N)
+    if kind == "dying dummy":
+        X[:, 1] = np.arange(N) < 4
+    if kind == "outlier":
+        X[7, 0] = large**0.5 * 3
+    if kind == "cancelling":
+        X[:, 1] = X[:, 0] + X[:, 1] / large**0.5
+    y = X @ [1.5, -1.5] + noise / {"nearly exact": large * 30, "cancelling": large * 30}.get(kind, 1)
+    if kind in ("offsets", "late start", "gaps", "weights"):
+        X, y = X + np.array([large, 0]), y - large
+    if kind == "late start":
+        y[: N * 2 // 3] = np.nan
+    if kind == "gaps":
+        y[rng.random(N) < 0.3], X[rng.random(N) < 0.1, 1] = np.nan, np.nan
+    if kind == "weights":
+        weights = rng.choice([0, 1e-3, 1, 40], N)
+        X[weights == 0] = 9.97e36
+    return tuple(a.astype(dtype) for a in (X, y, weights))
+
+
+@functools.cache
+def exact_figures(kind, dtype, cov):
+    X, y, w = awkward_rows(kind, dtype)
+    used = ~np.isnan(np.c_[X, y]).any(1) & (w > 0)
+    with mpmath.workdps(80):
+        mp = np.vectorize(mpmath.mpf, otypes=[object])
+        A, y, w = (mp(a[used].astype(float)) for a in (np.c_[np.ones(N), X], y, w))
+        inverse = np.array((mpmath.matrix(((A.T * w) @ A).tolist()) ** -1).tolist())
+        coef, n, df = inverse @ ((A.T * w) @ y), len(y), len(y) - 3
+        r = y - A @ coef
+        rss, tss = w @ r**2, w @ (y - w @ y / w.sum()) ** 2
+        V = inverse * rss / df
+        if cov == "HC3":
+            scores = (A @ inverse).T * (w * r / (1 - w * ((A @ inverse) * A).sum(1)))
+            V = scores @ scores.T
+        stderr = np.array(list(map(mpmath.sqrt, V.diagonal())))
+        wald = coef[1:] @ np.array((mpmath.matrix(V[1:, 1:].tolist()) ** -1).tolist()) @ coef[1:] / 2
+        loglik = (sum(map(mpmath.log, w)) - n * (mpmath.log(2 * mpmath.pi * rss / n) + 1)) / 2
+        figures = {"stderr": stderr, "sigma": mpmath.sqrt(rss / df), "rss": rss, "nobs": n}
+        figures |= {"tvalue": coef / stderr, "r2": 1 - rss / tss, "adj_r2": 1 - rss / df / tss * (n - 1)}
+        figures |= {"fstat": wald, "loglik": loglik / n}
+        return {name: np.array(value, float) for name, value in figures.items()}
+
+
+def as_table(X, y, w):
+    return pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": y, "w": w, "g": 0})
+
+
+def in_groups(X, y, w, cov, fit_groups=jaxols.fit_groups):
+    """Every other row belongs to another group."""
+    X, y, w = (np.stack([a, np.ones_like(a)], 1).reshape(2 * N, *a.shape[1:]) for a in (X, y, w))
+    return fit_groups(X, y, np.arange(2 * N) % 2, weights=w, cov=cov)[0]
+
+
+def under_jit(X, y, w, cov):
+    with jax.enable_x64(X.dtype == np.float64):
+        return jax.device_get(in_groups(X, y, w, cov, _compiled_groups))
+
+
+_compiled_groups = jax.jit(functools.partial(jaxols.fit_groups, num_groups=2), static_argnames="cov")
+
+
+def on_dask(X, y, w, cov):
+    frame = pytest.importorskip("dask.dataframe").from_pandas(as_table(X, y, w), 3)
+    return jaxols.ols("y ~ a + b", frame, weights="w", cov=cov).fit
+
+
+ROUTES = {
+    "fit": lambda X, y, w, cov: jaxols.fit(X, y, weights=w, cov=cov),
+    "shuffled": lambda X, y, w, cov: jaxols.fit(
+        *(np.roll(a, 77, 0)[::-1] for a in (X, y)), weights=np.roll(w, 77)[::-1], cov=cov
+    ),
+    "groups": in_groups,
+    "jit": under_jit,
+    "windows": lambda X, y, w, cov: jaxols.fit_rolling(X, y, weights=w, cov=cov, full=True)[-1],
+    "ols": lambda X, y, w, cov: jaxols.ols("y ~ a + b", as_table(X, y, w), by="g", weights="w", cov=cov).fit[0],
+}
+FROM_SUMS = {
+    "Moments": lambda X, y, w, cov: sum(jaxols.Moments.of(X[i::3], y[i::3], weights=w[i::3]) for i in range(3)).fit(),
+    "dask": on_dask,
+}
+
+
+def assert_exact(fit, kind, dtype, cov):
+    assert fit.status == Status.OK
+    digits = 1e-6 if fit.coef.dtype == np.float64 else 1e-3
+    for name, expected in exact_figures(kind, dtype, cov).items():
+        found = getattr(fit, name) / (fit.nobs if name == "loglik" else 1)
+        scale = abs(expected) if name in ("stderr", "sigma", "rss") else np.maximum(abs(expected), 1)
+        assert (abs(found - expected) <= digits * scale).all(), (kind, name, found, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("cov", ["classical", "HC3"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_where_the_rows_are_at_hand(route, cov, dtype):
+    for kind in KINDS:
+        assert_exact(ROUTES[route](*awkward_rows(kind, dtype), cov), kind, dtype, cov)
+
+
+@pytest.mark.parametrize("route", FROM_SUMS)
+def test_from_sums(route):
+    for kind in KINDS:
+        assert_exact(FROM_SUMS[route](*awkward_rows(kind, np.float64), "classical"), kind, np.float64, "classical")
+
+
+@pytest.mark.parametrize("route", [*ROUTES, *FROM_SUMS])
+def test_a_null_effect_in_an_exact_fit_has_no_t(route):
+    rng = np.random.default_rng(0)
+    X = np.c_[np.arange(N) % 2, rng.normal(50, 10, N)]
+    for low, high in rng.uniform(1, 12, (10, 2)).round(2):
+        fit = (ROUTES | FROM_SUMS)[route](X, np.where(X[:, 0], high, low), np.ones(N), "classical")
+        assert np.isnan([fit.tvalue[2], fit.pvalue[2], fit.t_test([0, 0, 1]).pvalue]).all()
+        assert fit.pvalue[1] == 0
