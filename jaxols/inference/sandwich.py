@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jaxols.core.matrices import dot, nonzero, pack_triangle, unpack_triangle
-from jaxols.core.pair import Number, Pair, rounded, two_sum
+from jaxols.core.matrices import dot, greatest, nonzero, pack_triangle, unpack_triangle
+from jaxols.core.pair import Number, Pair, power_of_two, rounded, two_sum
 from jaxols.core.rows import Plan, Rows
 from jaxols.inference.covariance import Kind
-from jaxols.moments.moments import Origin, is_used, shifted, weight_of
+from jaxols.moments.moments import Origin, is_used, plain_noise, shifted, weight_of
 from jaxols.solve.errors import promise
 from jaxols.solve.solution import Fields, Solution, refreshed, residual_df, sample_size, stored
 
@@ -34,6 +34,7 @@ class Bread(NamedTuple):
     coef: Number  # (k,); Pairs if the solution has been sharpened
     root: Number  # (k, k)
     per_norm: Float[Array, ""]
+    per_size: Float[Array, " k"]  # of each column
 
     @classmethod
     def of(cls, plan: Plan, solution: Solution) -> Bread:
@@ -42,7 +43,7 @@ class Bread(NamedTuple):
         coef, root, norm = (a.astype(plan.working) for a in parts)
         if solution.coef_rest is not None:
             coef, root = two_sum(coef, solution.coef_rest), two_sum(root, unpack_triangle(solution.root_rest))
-        return cls(origin, coef, root, 1 / nonzero(norm))
+        return cls(origin, coef, root, 1 / nonzero(norm), _per_size(plan, solution))
 
 
 class Score(NamedTuple):
@@ -63,7 +64,8 @@ def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
     used = is_used(plan, row)
     (z, y), own = shifted(row, bread.origin, used, isinstance(bread.coef, Pair)), weight_of(plan, row, used)
     z, weight = z if plan.intercept else z[1:], jnp.ones((), plan.working) if own is None else own
-    turned, scale = dot(z, bread.root), weight * rounded(y - dot(z, bread.coef)) * bread.per_norm
+    turned = z * bread.per_size if _turns_last(plan, leverage_power) else dot(z, bread.root)
+    scale = weight * rounded(y - dot(z, bread.coef)) * bread.per_norm
     counts = used if row.weights is None else used & (row.weights != 0)
     if not leverage_power:
         return Score(rounded(turned) * scale, counts, jnp.asarray(False))
@@ -74,7 +76,7 @@ def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
 
 
 def needs_sharpening(xp: Any, solution: Solution, changed: Fields) -> Bool[Array, "*batch"]:
-    """Whether a sandwich in plain arithmetic may fall short of the promise, or has met a leverage near 1."""
+    """Whether a sandwich in plain arithmetic may fall short of the promise, or has given up, as at a leverage near 1."""
     dtype, k = solution.coef.dtype, solution.coef.shape[-1]
     allowed = promise(dtype)[1] / float(np.finfo(dtype).eps) / _MARGIN
     terms = xp.ldexp(abs(solution.shifted_coef), solution.exponent[..., -k:].astype(np.int32)).sum(-1)
@@ -109,10 +111,23 @@ def with_meat(plan: Plan, kind: Kind, solution: Solution, ways: list[Meat]) -> F
         meat = functools.reduce(jnp.add, [sign * g / jnp.maximum(g - 1, 1) * way.squares for sign, g, way in signed])
         meat, test_df = meat * ((nobs - 1) / nonzero(df)), functools.reduce(jnp.minimum, counts) - 1
     is_defined = df > 0 if without_residual is None else (df > 0) & (without_residual == 0)
+    if _turns_last(plan, kind.leverage_power):
+        root = _root(solution).astype(plan.working) / _per_size(plan, solution)[:, None]
+        meat, inflation = dot(root.T, dot(meat, root)), greatest((root**2).sum(1))
+        is_defined &= inflation * plain_noise(plan, solution.nobs) <= promise(plan.dtype)[1] / _MARGIN
     test_df = jnp.where(is_defined, test_df, 0)
     meat = (meat * df).astype(plan.dtype)
     stderr = refreshed(solution._replace(root=_root(solution), meat=meat, test_df=test_df)).stderr
     return stored({"stderr": stderr, "meat": pack_triangle(meat), "test_df": test_df}, plan.dtype)
+
+
+def _turns_last(plan: Plan, leverage_power: int) -> bool:
+    """Whether to turn the meat by the root, and not each score. That saves most of the work, but squares cond."""
+    return plan.may_sharpen and not leverage_power and plan.working == np.float64
+
+
+def _per_size(plan: Plan, solution: Solution) -> Float[Array, " k"]:
+    return power_of_two(-solution.exponent[-len(solution.coef) :].astype(np.int32), plan.working)
 
 
 def _root(solution: Solution) -> Float[Array, "k k"]:

@@ -111,7 +111,20 @@ def load(address: Array, offset: Array, model: Array) -> Array:
 def _load(code: Code, dtype: np.dtype, address: Value, offset: Value) -> Value:
     lanes = range(max(address.lanes, offset.lanes))
     pointers = [code.at(code.as_pointer(code.lane(address, i)), code.lane(offset, i)) for i in lanes]
+    if address.lanes > 1:
+        _prefetch(code, dtype, address, offset)
     return code.vector([code.load(pointer, dtype) for pointer in pointers])
+
+
+def _prefetch(code: Code, dtype: np.dtype, address: Value, offset: Value) -> None:
+    """Lanes usually lie evenly apart, so the next vector reads as far on again.
+
+    Each of eight neighbouring numbers asks on behalf of another lane, and so each line is asked for about once.
+    """
+    own, gap = code.lane(address, 0) + code.lane(offset, 0), code.lane(address, 1) - code.lane(address, 0)
+    turn = code.binary("and", own // dtype.itemsize, min(address.lanes, 8) - 1)
+    for lane in range(0, address.lanes, 8):
+        code.prefetch(code.as_pointer(own + gap * (turn + (address.lanes + lane))))
 
 
 def _by_lane(code: Code, name: str, x: Value) -> Value:
