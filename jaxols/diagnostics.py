@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -53,7 +54,7 @@ def diagnose(fit: Fit, X: Any, y: Any, *, weights: Any = None) -> Diagnostics:
         raise TypeError(f"fit must be a jaxols.Fit, not {type(fit).__name__}.")
     fit._require_full("diagnose")
     rows = fit._own_rows(X, y, weights)  # copied, since the caller may use those arrays again
-    return Diagnostics(fit, jax.tree.map(lambda a: a if isinstance(a, jax.Array) else np.array(inputs.filled(a)), rows))
+    return Diagnostics(fit, jax.tree.map(lambda a: a if isinstance(a, jax.Array) else copy.deepcopy(a), rows))
 
 
 class _Influence(NamedTuple):

@@ -311,10 +311,10 @@ class Fit:
             raise ValueError(
                 f"X has its columns in another order than in the fit. Pass X[{list(self._columns or ())}]."
             )
-        X = inputs.as_array("X", X, series_in_columns=True) if self._is_line else inputs.as_design(X)
-        has_column_axis = X.ndim > 1 and X.shape[-1] == 1 and X.shape[:-1] != self.shape
-        if X.ndim < 2 or (self._is_line and not has_column_axis):
-            X = X.reshape(*X.shape or (1,), 1)
+        X = X if hasattr(X, "shape") else inputs.as_array("X", X)
+        X = X.reshape(1) if X.shape == () else X
+        has_column_axis = len(X.shape) > 1 and X.shape[-1] == 1 and X.shape[:-1] != self.shape
+        X = inputs.as_design("X", X, line=self._is_line and (hasattr(X, "columns") or not has_column_axis))
         if X.shape[-1] != p:
             raise ValueError(f"X has the shape {X.shape}, but the fit has {p} columns. Pass X as (..., m, {p}).")
         return X

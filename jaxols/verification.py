@@ -13,6 +13,7 @@ from jaxols.arrays import inputs
 from jaxols.backends import dispatch
 from jaxols.core.backend import Backend, Batch, Job
 from jaxols.core.rows import Plan, Rows
+from jaxols.derivatives import jobs
 from jaxols.jobs import rereading
 from jaxols.result import Fit
 from jaxols.solve.loss import LOSS, Candidate, Verification
@@ -33,7 +34,8 @@ def loss(
         4.0
     """
     rows, candidate, plan = _checked(coef, inputs.as_rows(X, y, weights), intercept, ridge)
-    return _run(Job(_loss, plan), inputs.with_a_row(rows, plan.dtype), candidate, plan)
+    operands = inputs.with_a_row(rows, plan.dtype), candidate
+    return inputs.unboxed(dispatch.run_in_line(Job(_loss, plan), operands, rows.y.ndim - 1, plan.dtype))
 
 
 def verify(
@@ -70,7 +72,8 @@ def verify(
     # The types that the numbers came in set the promise and the rounding, whatever type the check runs in.
     types = [a.dtype for a in (candidate.coef, rows.X, rows.y) if jnp.issubdtype(a.dtype, jnp.floating)]
     coarse = np.float64 if plan.dtype == np.float64 and (not types or types[0] == np.float64) else np.float32
-    return _run(Job(rereading.verify, (plan, coarse)), rows, candidate, plan)
+    job = Job(rereading.verify, (plan, coarse))
+    return inputs.unboxed(jobs.run(job, (rows, candidate), rows.y.ndim - 1, plan.dtype))
 
 
 def minimiser(fit: Fit) -> Array:
@@ -86,10 +89,6 @@ def minimiser(fit: Fit) -> Array:
 
 def _loss(backend: Backend, plan: Plan, operands: tuple[Rows, Candidate], ndim: int) -> Array:
     return backend.run(LOSS, backend.working(plan), *operands, Batch.of(operands, ndim, operands[0].shape[2]))
-
-
-def _run(job: Job, rows: Rows, candidate: Candidate, plan: Plan) -> Any:
-    return inputs.unboxed(dispatch.run_in_line(job, (rows, candidate), rows.y.ndim - 1, plan.dtype))
 
 
 def _checked(coef: Any, rows: Rows, intercept: bool, ridge: Any) -> tuple[Rows, Candidate, Plan]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxols.arrays.labels import check_labels, in_the_order_of, is_pandas
 from jaxols.core.rows import Problem, Rows
-from jaxols.core.tables import Columns
+from jaxols.core.tables import Columns, paired
 
 MAX_ROWS = 2**31 - 1
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -35,13 +35,48 @@ def as_array(name: str, value: Any, *, series_in_columns: bool = False) -> Any:
     return array
 
 
-def as_design(X: Any) -> Any:
-    """`as_array`. Narrow floats beside other columns of a data frame keep their type, for the rank rule."""
-    types = list(getattr(X, "dtypes", ())) if len(getattr(X, "shape", ())) == 2 and hasattr(X, "columns") else []
-    if len(set(map(str, types))) > 1 and any(str(dtype).lower().startswith(("float32", "float16")) for dtype in types):
-        columns = [X.iloc[:, j] if is_pandas(X) else X[:, j] for j in range(len(types))]
-        return Columns.of([filled(as_array("X", column)) for column in columns], X.shape[:1])
-    return as_array("X", X)
+def as_design(name: str, X: Any, *, line: bool = False) -> Any:
+    """`as_array` with an axis of columns. What floats of one type would lose of them is kept beside them.
+
+    That is the last digits of times and long integers, and the coarser rounding of narrow floats.
+    """
+    array = as_array(name, X, series_in_columns=line)
+    if array.ndim == 0:
+        return array
+    is_as_given, array = array is X, array[..., None] if line or array.ndim == 1 else array
+    if is_as_given or not on_host(array) or array.dtype != _FLOAT64 or np.ma.isMaskedArray(array):
+        return array
+    if hasattr(X, "dtypes") and hasattr(X, "columns") and not line:
+        given = [_as_given(X.iloc[:, j] if is_pandas(X) else X[:, j]) for j in range(array.shape[-1])]
+    else:
+        whole = _as_given(X).T if hasattr(X, "columns") else _as_given(X)
+        given = list(np.moveaxis(whole.reshape(array.shape), -1, 0)) if whole.dtype.kind in "mM" else []
+    rests, types = list(map(rest_of, given)), [a.dtype if a.dtype.kind == "f" else _FLOAT64 for a in given]
+    if set(types) <= {_FLOAT64} and all(rest is None for rest in rests):
+        return array
+    return Columns.of(list(np.moveaxis(array, -1, 0)), array.shape[:-1], types).with_rests(rests)
+
+
+def rest_of(values: np.ndarray) -> np.ndarray | None:
+    """What times, as days, or long integers lose when they become float64; None if nothing."""
+    if values.dtype.kind in "iu" and values.dtype.itemsize == 8 and values.size:
+        if max(int(values.max()), -int(values.min())) <= 2**53:
+            return None
+        low = values % 4096
+        return ((values - low).astype(float) - values.astype(float)) + low
+    if values.dtype.kind not in "mM" or not (np.nan_to_num(days := as_array("times", values)) % 1).any():
+        return None
+    since = np.where(np.isnat(values), np.zeros((), values.dtype), values)
+    whole, part = divmod(since - np.datetime64(0, "D") if values.dtype.kind == "M" else since, np.timedelta64(1, "D"))
+    ticks, fraction = np.timedelta64(1, "D") / np.ones((), part.dtype), np.nan_to_num(days - whole)
+    head = np.round(fraction * 2**20) / 2**20  # whose product with the ticks of a day is exact
+    return ((part.astype(np.int64) - head * ticks) - (fraction - head) * ticks) / ticks
+
+
+def _as_given(values: Any) -> np.ndarray:
+    """As NumPy has them. Times with a zone count in UTC."""
+    dtype = getattr(values, "dtype", None)
+    return np.asarray(values, f"M8[{dtype.unit}]" if getattr(dtype, "tz", None) else None)  # type: ignore[union-attr]
 
 
 def _on_host(name: str, value: Any) -> Any:
@@ -86,15 +121,12 @@ def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
     if not (weights is None and isinstance(y, np.ndarray | jax.Array)):  # one labelled input has none to differ from
         y, weights = in_the_order_of(X, y), in_the_order_of(X, weights)
         check_labels(**{x_name: X}, y=y, weights=weights)
-    X, y = (
-        as_array(x_name, X, series_in_columns=True) if line else as_design(X),
-        as_array("y", y, series_in_columns=True),
-    )
+    is_one_column = line or getattr(X, "ndim", None) == 1
+    X, y = as_design(x_name, X, line=line), as_array("y", y, series_in_columns=True)
     if X.ndim == 0 or y.ndim == 0:
         name, shape = (x_name, "(..., n)" if line else "(..., n, p)") if X.ndim == 0 else ("y", "(..., n)")
         raise ValueError(f"{name} is a single number, but must have the shape {shape}.")
-    given = X.shape
-    X = X[..., None] if line or X.ndim == 1 else X
+    given = X.shape[:-1] if is_one_column else X.shape
     n = X.shape[-2]
     if y.shape[-1] != n:
         raise ValueError(
@@ -245,7 +277,7 @@ def filled(a: Any) -> Any:
 
 def to_device(tree: Any) -> Any:
     """The tree with its host arrays as JAX arrays."""
-    return jax.tree.map(_to_device, tree)
+    return jax.tree.map(_to_device, paired(tree))
 
 
 def _to_device(array: Any) -> Any:

@@ -11,6 +11,7 @@ from jaxols.backends import selection, streaming, unstable
 from jaxols.backends.cpu import ladder
 from jaxols.backends.xla import Target
 from jaxols.core.rows import Plan, Problem
+from jaxols.core.tables import Columns
 from jaxols.solve.solution import Fields, Solution
 
 
@@ -52,7 +53,11 @@ def solve_in_place(problem: Problem, plan: Plan) -> Deferred | None:
     arrays, structure = jax.tree_util.tree_flatten(problem)
     if (placement := common_cpu([a for a in arrays if not inputs.on_host(a)])) is None:
         return None
-    return Deferred(ladder.solve(jax.tree.unflatten(structure, map(np.asanyarray, arrays)), plan), placement)
+    return Deferred(ladder.solve(jax.tree.unflatten(structure, map(_readable, arrays)), plan), placement)
+
+
+def _readable(array: Any) -> Any:
+    return array if isinstance(array, Columns) else np.asanyarray(array)
 
 
 def common_cpu(arrays: list[Array]) -> unstable.Placement | None:

@@ -31,6 +31,14 @@ class Pair:
     def T(self) -> Pair:
         return Pair(self.hi.T, self.lo.T)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.hi.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.hi.dtype
+
     def __neg__(self) -> Pair:
         return Pair(-self.hi, -self.lo)
 
@@ -112,21 +120,23 @@ def sqrt(x: Array) -> Pair:
     return Pair(root, (-two_product(root, root) + x).hi / jnp.where(root > 0, 2 * root, 1))
 
 
-def exact_parts(x: Array, dtype: DTypeLike) -> tuple[Array, Array | None]:
-    """Two floats whose sum is x. The second is needed only for integers too wide for the float."""
+def exact_parts(x: Number, dtype: DTypeLike) -> tuple[Array, Array | None]:
+    """Two floats whose sum is x. The second is needed only for a Pair, or integers too wide for the float."""
+    if isinstance(x, Pair):
+        return x.hi.astype(dtype), x.lo.astype(dtype)
     if not jnp.issubdtype(x.dtype, jnp.integer) or jnp.iinfo(x.dtype).bits <= jnp.finfo(dtype).nmant:
         return x.astype(dtype), None
     low = lax.rem(x, np.array(4096, x.dtype))
     return (x - low).astype(dtype), low.astype(dtype)
 
 
-def minus(x: Array, origin: Array) -> Array:
+def minus(x: Number, origin: Array) -> Array:
     """x - origin in the origin's type. Integers are shifted before they are rounded."""
     hi, lo = exact_parts(x, origin.dtype)
     return hi - origin if lo is None else (hi - origin) + lo
 
 
-def exact_minus(x: Array, origin: Array) -> Pair:
+def exact_minus(x: Number, origin: Array) -> Pair:
     hi, lo = exact_parts(x, origin.dtype)
     difference = two_sum(hi, -origin)
     return difference if lo is None else difference + lo

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Int
+
+from jaxols.core.pair import Pair
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +29,7 @@ class Columns:
     shape: tuple[int, ...]
     dtype: np.dtype
     types: tuple[np.dtype, ...]  # in which the columns came
+    rests: Columns | None = None  # what rounding took from times and long integers
 
     @classmethod
     def of(
@@ -44,12 +47,32 @@ class Columns:
     def reshape(self, *shape: Any) -> Columns:
         """Only axes of length 1 may come or go."""
         *own, p = shape[0] if len(shape) == 1 else shape
-        return Columns([a.reshape(own) for a in self.arrays], (*own, p), self.dtype, self.types)
+        return Columns(
+            [a.reshape(own) for a in self.arrays],
+            (*own, p),
+            self.dtype,
+            self.types,
+            self.rests and self.rests.reshape(*shape),
+        )
 
     def __getitem__(self, index: Any) -> Columns:
         """Along the batch and the rows."""
         shape = np.broadcast_to(False, self.shape[:-1])[index].shape
-        return Columns([a[index] for a in self.arrays], (*shape, len(self.arrays)), self.dtype, self.types)
+        return Columns(
+            [a[index] for a in self.arrays],
+            (*shape, len(self.arrays)),
+            self.dtype,
+            self.types,
+            self.rests and self.rests[index],
+        )
+
+    def with_rests(self, rests: Sequence[np.ndarray | None]) -> Columns:
+        """One for each column, or None where it has none."""
+        if all(rest is None for rest in rests):
+            return self
+        types = tuple(own if rest is None else np.dtype(np.int64) for own, rest in zip(self.types, rests, strict=True))
+        every = Columns.of([np.zeros(()) if rest is None else rest for rest in rests], self.shape[:-1])
+        return replace(self, types=types, rests=every)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.moveaxis(np.array(self.arrays, self.dtype).reshape(self.shape[-1], *self.shape[:-1]), 0, -1)
@@ -84,8 +107,13 @@ class Table:
         return whole.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def paired(tree: Any) -> Any:
+    """With Pairs in place of Columns that have rests, which is how the mathematics takes them."""
+    return jax.tree.map(lambda a: Pair(replace(a, rests=None), a.rests) if getattr(a, "rests", None) else a, tree)
+
+
 def tabled(tree: Any, ndim: int) -> Any:
-    return jax.tree.map(lambda array: Table.of(array, ndim), tree)
+    return jax.tree.map(lambda array: Table.of(array, ndim), paired(tree))
 
 
 def entries(tables: Any, rows: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from jaxols.backends import primitive, sharding
 from jaxols.core.branching import everywhere
 from jaxols.core.matrices import einsum, nonzero
-from jaxols.core.pair import minus
+from jaxols.core.pair import minus, rounded
 from jaxols.core.rows import Plan, Problem, Rows
 from jaxols.derivatives import implicit
 from jaxols.derivatives.implicit import Basis, Change, root_about
@@ -43,7 +43,9 @@ class Design(NamedTuple):
         plan = solution.plan()._replace(differentiated=True)
         known = is_used(plan, rows) & good[..., None]
         weight = jnp.ones((), origin.dtype) if rows.weights is None else rows.weights.astype(origin.dtype)
-        Z = _after_ones(jnp.where(jnp.isfinite(rows.X), minus(rows.X, origin[..., None, :]), 0), plan.intercept, 1)
+        Z = _after_ones(
+            jnp.where(jnp.isfinite(rounded(rows.X)), minus(rows.X, origin[..., None, :]), 0), plan.intercept, 1
+        )
         y = jnp.where(known, minus(rows.y, y_origin[..., None]), 0)
         return cls(Z, y, jnp.where(known, weight, 0), known, Basis.of(solution, origin))
 
@@ -76,8 +78,12 @@ def _tangents(solution: Solution, problem: Problem, d_problem: Problem) -> Field
 
 def _change(solution: Solution, design: Design, rows: Rows, d_rows: Rows) -> Change:
     Z, y, w, known, basis = design
-    dZ, dy, dw = (None if d is None else d.astype(y.dtype) for d in d_rows[:3])
-    dZ = None if dZ is None else _after_ones(jnp.where(jnp.isfinite(rows.X), dZ, 0), Z.shape[-1] > dZ.shape[-1], 0)
+    dZ, dy, dw = (None if d is None else d.astype(y.dtype) for d in map(rounded, d_rows[:3]))
+    dZ = (
+        None
+        if dZ is None
+        else _after_ones(jnp.where(jnp.isfinite(rounded(rows.X)), dZ, 0), Z.shape[-1] > dZ.shape[-1], 0)
+    )
     dy, dw = (
         jnp.zeros_like(y) if dy is None else jnp.where(known, dy, 0),
         None if dw is None else jnp.where(known, dw, 0),

@@ -91,6 +91,15 @@ def with_covariance(job: Job, solution: Solution, rows: Rows, data: Any, *others
     return solution._replace(**_run(Job(rereading.robust, job), operands, ndim, solution.coef.dtype, rule, rows))
 
 
+def run(job: Job, operands: Any, ndim: int, dtype: np.dtype) -> Any:
+    """A job that JAX can differentiate as it stands."""
+
+    def rule(own: Any, d: Any) -> tuple[Any, Any]:
+        return implicit.jvp(lambda own: dispatch.in_xla(job, own, ndim), own, d)
+
+    return _run(job, operands, ndim, dtype, rule)
+
+
 def _run(job: Job, operands: Any, ndim: int, dtype: np.dtype, rule: Any, rows: Rows | None = None) -> Any:
     if not inputs.is_traced(operands):
         return dispatch.run(job, operands, ndim, dtype, rows)

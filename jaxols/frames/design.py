@@ -29,6 +29,7 @@ class Data(NamedTuple):
     values: dict[str, Value]
     weights: np.ndarray | None
     length: int
+    rests: Mapping[str, np.ndarray | None] = {}  # what rounding took from columns of times and long integers
 
     def usable(self, formula: Formula) -> np.ndarray:
         """The rows that some response can use."""
@@ -91,7 +92,8 @@ class Design:
                 kind = "text or a category" if isinstance(value, Category) else "several columns"
                 raise TypeError(f"The response {name} is {kind}, but must be one column of numbers.")
             values[name] = value
-        return Data(values, None if weights is None else table.numbers(weights), len(table))
+        rests = {name: table.rest(name) for name in values if formula.factors[name].code is None}
+        return Data(values, None if weights is None else table.numbers(weights), len(table), rests)
 
     def observed_levels(self, data: Data) -> dict[str, list]:
         """Of each category: the levels that were asked for, or else those in rows that are used."""
@@ -116,7 +118,7 @@ class Design:
         if not columns and not formula.intercept:
             raise ValueError(f"The formula {formula.text!r} leaves nothing to fit.")
         self.terms = ["Intercept"] * formula.intercept + list(columns)
-        return Columns.of(list(columns.values()), (data.length,), types)
+        return Columns.of(list(columns.values()), (data.length,), types).with_rests(list(map(data.rests.get, columns)))
 
     def _as_learnt(self, name: str, data: Data) -> Value:
         value = data.values[name]

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jaxols.arrays import inputs
 from jaxols.core.ranges import Layout
 from jaxols.core.tables import Columns
 from jaxols.estimators import durations
@@ -58,12 +59,15 @@ class Grid:
         formula = design.formula
         uses = Counter(name for term in formula.terms for name in term)
         plain = [
-            name for name, *others in formula.terms if not others and uses[name] == 1 and self._is_plain(formula, name)
+            name
+            for name, *others in formula.terms
+            if not others and uses[name] == 1 and self._is_plain(formula, name, "fiubmM")
         ]
         if not plain or any(hasattr(self.array(name), "dask") for name in formula.columns(formula.regressors)):
             return self._encoded(design, learns)
 
-        columns = {name: self.array(name) for name in plain}
+        columns = {name: inputs.as_array(name, self.array(name)) for name in plain}
+        rests = {name: inputs.rest_of(self.array(name)) for name in plain}
         if made := tuple(term for term in formula.terms if term[0] not in plain):
             rest = replace(design, formula=formula._replace(terms=made))
             has_values = functools.reduce(np.logical_and, [a == a for a in columns.values()]) if learns else True
@@ -74,10 +78,12 @@ class Grid:
         Grid(first_cell, self.dims)._encoded(design, False)  # which names the terms, in their order
         ordered = [columns[name] for name in design.terms[formula.intercept :]]
         X = Columns.of(ordered, np.broadcast_shapes(*(a.shape for a in ordered)))
-        return np.asarray(X) if math.prod(X.shape[:-2]) == 1 else X
+        X = X.with_rests(list(map(rests.get, design.terms[formula.intercept :])))
+        is_shared = math.prod(X.shape[:-2]) == 1 and X.rests is None and len(set(X.types)) == 1
+        return np.asarray(X) if is_shared else X  # an array can be factored once for all cells
 
-    def _is_plain(self, formula: Formula, name: str) -> bool:
-        return formula.factors[name].code is None and self.array(name).dtype.kind in "fiub"
+    def _is_plain(self, formula: Formula, name: str, kinds: str = "fiub") -> bool:
+        return formula.factors[name].code is None and self.array(name).dtype.kind in kinds
 
     def _encoded(self, design: Design, learns: bool, has_values: Any = True) -> Any:
         """has_values tells the rows that have all other regressors. A level counts only if one of those has it."""

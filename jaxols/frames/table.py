@@ -143,6 +143,13 @@ class Table:
         values = (series if series.dtype.is_float() else series.cast(nw.Float64)).to_numpy()
         return values if values.dtype.kind == "f" else values.astype(float)
 
+    def rest(self, name: str) -> np.ndarray | None:
+        """What `numbers` loses of each value."""
+        dtype = self.frame[name].dtype
+        if dtype in (nw.Int64, nw.UInt64):
+            return inputs.rest_of(self.in_own_type(name))
+        return inputs.rest_of(self.times(name)) if dtype.is_temporal() else None
+
     def times(self, name: str) -> np.ndarray:
         """Numbers, or NumPy's dates or durations. A time of day counts from midnight. Text must be ISO dates."""
         series = self.frame[name]

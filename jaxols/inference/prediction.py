@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 
 from jaxols.backends import sharding
 from jaxols.core.branching import everywhere
-from jaxols.core.matrices import dot, einsum, prepend, unpack_triangle
-from jaxols.core.pair import minus, power_of_two
+from jaxols.core.matrices import dot, einsum, prepend, unpack_triangle, where
+from jaxols.core.pair import minus, power_of_two, rounded
 from jaxols.inference import classical
 from jaxols.solve.solution import Solution, full_root, is_solved
 
@@ -24,7 +24,7 @@ def predict(operands: tuple[Solution, Array]) -> Array:
 
 def at_one_row(solution: Solution, x: Float[Array, " p"], drops_only_zeros: bool = False) -> Float[Array, ""]:
     """The fitted value of one fit at one row. The plain stage drops only columns of zeros, which need no root."""
-    known = jnp.isfinite(x).all()
+    known = jnp.isfinite(rounded(x)).all()
     z = jnp.where(known, minus(x, solution.x_origin), 0)
     z = prepend(1, z) if len(solution.coef) > len(z) else z
     if drops_only_zeros:
@@ -81,7 +81,7 @@ def residuals(operands: tuple[Solution, Array, Array]) -> Array:
 
 def _is_defined(solution: Solution, X: Array) -> Bool[Array, "*batch m"]:
     """Whether the fit determines a value at each row."""
-    good, known = is_solved(solution), jnp.isfinite(X).all(-1)
+    good, known = is_solved(solution), jnp.isfinite(rounded(X)).all(-1)
     known &= good[..., None]
     if solution.root is None:
         return known & (solution.coef == solution.coef).all(-1, keepdims=True)
@@ -110,7 +110,7 @@ def _above_origin(solution: Solution, X: Array) -> Float[Array, "*batch m"]:
 
 def _shifted_columns(X: Array, origin: Float[Array, "*#batch p"]) -> Float[Array, "*batch m p"]:
     """A value that is not finite counts as 0."""
-    return minus(jnp.where(jnp.isfinite(X), X, jnp.zeros((), X.dtype)), origin[..., None, :])
+    return minus(where(jnp.isfinite(rounded(X)), X, jnp.zeros((), X.dtype)), origin[..., None, :])
 
 
 def _shifted_rows(solution: Solution, X: Array) -> Float[Array, "*batch m k"]:

@@ -76,7 +76,7 @@ def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
 
 
 def needs_sharpening(xp: Any, solution: Solution, changed: Fields) -> Bool[Array, "*batch"]:
-    """Whether a sandwich in plain arithmetic may fall short of the promise, or has given up, as at a leverage near 1."""
+    """Whether a plain sandwich may fall short of the promise, or has given up, as at a leverage near 1."""
     dtype, k = solution.coef.dtype, solution.coef.shape[-1]
     allowed = promise(dtype)[1] / float(np.finfo(dtype).eps) / _MARGIN
     terms = xp.ldexp(abs(solution.shifted_coef), solution.exponent[..., -k:].astype(np.int32)).sum(-1)

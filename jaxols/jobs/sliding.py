@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxols.core.matrices import position
+from jaxols.core.pair import rounded
 from jaxols.core.passes import Pass, map_reductions, of_one_row
 from jaxols.core.ranges import Series
 from jaxols.core.rows import Plan, Rows
@@ -115,4 +116,4 @@ def _unless_fixed(plan: Plan, origin: Origin, row: Rows, is_fixed: Array) -> Ori
         value = value.astype(plan.dtype).astype(plan.working)
         return jnp.where(is_fixed | ~(abs(value) < np.inf), old, value)
 
-    return Origin(latest(origin.x, row.X), latest(origin.y, row.y))
+    return Origin(latest(origin.x, rounded(row.X)), latest(origin.y, row.y))

@@ -90,7 +90,7 @@ def _extreme_terms(plan: Plan, row: Rows, _: None) -> dict[str, Any]:
         return _Extremes(high, minus_low, Total(jnp.where(used, weight * values, 0)))
 
     return {
-        "x": extremes(row.X),
+        "x": extremes(pair.rounded(row.X)),
         "y": extremes(row.y),
         "weight": Total(jnp.where(used, weight, 0)),
         "heaviest": Greatest(jnp.where(used & (weight == weight), weight, 0)),

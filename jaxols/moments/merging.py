@@ -4,8 +4,6 @@ A merge moves both parts to their joint mean. It only ever adds, so no digit is 
 however the data drift (Chan, Golub and LeVeque, 1979). All zeros are the moments of no rows.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,15 +23,38 @@ _NO_UNIT = -(2**20)
 
 def merged(plan: Plan, a: Moments, b: Moments) -> Moments:
     """The moments of the rows of both."""
-    scale = None
-    if a.scale is not None and b.scale is not None:
-        units = jax.tree.map(_common_unit, _fitting_units(a), _fitting_units(b))
-        scale = Scale(units, *(one | other for one, other in zip(a.scale[1:], b.scale[1:], strict=True)))
-        a, b = in_units(a, units), in_units(b, units)
-    origin = lax.stop_gradient(_joint_mean(plan, a, b))
-    total = added(about(a, origin), about(b, origin))
-    nobs = jnp.where(total.nobs < 0, jnp.iinfo(total.nobs.dtype).max, total.nobs)
-    return total._replace(nobs=nobs, noise=lax.stop_gradient(_joint_noise(plan, a, b, total)), scale=scale)
+    if a.scale is None:
+        origin = lax.stop_gradient(_joint_mean(plan, a, b))
+        total = added(about(a, origin), about(b, origin))
+        total = total._replace(noise=lax.stop_gradient(_joint_noise(plan, a, b, total)))
+    else:
+        total = _merged_in_units(plan, a, b)._replace(noise=double_word_noise(plan.working, BLOCK_ROWS))
+    return total._replace(nobs=jnp.where(total.nobs < 0, jnp.iinfo(total.nobs.dtype).max, total.nobs))
+
+
+def _merged_in_units(plan: Plan, a: Moments, b: Moments) -> Moments:
+    """Each part moves in units of its own, since one that has all but faded may hold a column's only values."""
+    assert a.scale is not None
+    assert b.scale is not None
+    common = jax.tree.map(_common_unit, _fitting_units(a), _fitting_units(b))
+    mean = lax.stop_gradient(_joint_mean(plan, in_units(a, common), in_units(b, common)))
+    of_mean = (
+        jnp.where(value != 0, unit + exponent_above(value), _NO_UNIT)
+        for value, unit in zip(mean, common[1:], strict=True)
+    )
+    least = Units(jnp.int32(_NO_UNIT), *of_mean)
+
+    def mean_in(units: Units) -> Origin:
+        return Origin(*map(times_power_of_two, mean, (common.x - units.x, common.y - units.y)))
+
+    def moved(part: Moments) -> Moments:
+        units = jax.tree.map(_common_unit, _fitting_units(part), least)
+        return about(in_units(part, units), mean_in(units))
+
+    parts = moved(a), moved(b)
+    units = jax.tree.map(_common_unit, *(_fitting_units(part, common.weight) for part in parts))
+    scale = Scale(units, *(one | other for one, other in zip(a.scale[1:], b.scale[1:], strict=True)))
+    return added(*(in_units(part, units) for part in parts))._replace(origin=mean_in(units), scale=scale)
 
 
 def added(a: Moments, b: Moments) -> Moments:
@@ -46,13 +67,18 @@ def faded(moments: Moments, factor: Float[Array, ""] | None) -> Moments:
     """The moments once each row has faded by this factor."""
     if moments.fading is None or factor is None:
         return moments
-    zz, count, square = moments.fading
+    (zz, count, square), scale, rest = moments.fading, moments.scale, factor
+    if scale is not None:  # the unit of the weight takes most of the factor, so that its square does not underflow
+        unit = exponent_above(lax.stop_gradient(factor)) >> 1
+        rest = times_power_of_two(factor, -2 * unit)
+        scale = scale._replace(units=scale.units._replace(weight=scale.units.weight + unit))
     return moments._replace(
-        zz=moments.zz * factor,
-        zy=moments.zy * factor,
-        yy=moments.yy * factor,
+        zz=moments.zz * rest,
+        zy=moments.zy * rest,
+        yy=moments.yy * rest,
         log_weight=None if moments.log_weight is None else moments.log_weight * factor,
-        fading=Fading(zz * factor * factor, count * factor, square * factor * factor),
+        fading=Fading(zz * rest * factor, count * factor, square * factor * factor),
+        scale=scale,
     )
 
 
@@ -100,27 +126,30 @@ def _joint_mean(plan: Plan, a: Moments, b: Moments) -> Origin:
 
 def _joint_noise(plan: Plan, a: Moments, b: Moments, total: Moments) -> Array:
     """The errors of a part are relative to its squares about its own origin, which may have been a poor one."""
-    if total.scale is not None:
-        return double_word_noise(plan.working, BLOCK_ROWS)
     of_z = greatest((a.noise * diagonal(a.zz) + b.noise * diagonal(b.zz)) / nonzero(diagonal(total.zz)))
     of_y = (a.noise * a.yy + b.noise * b.yy) / nonzero(total.yy)
     return jnp.maximum(jnp.maximum(of_z, of_y), plain_noise(plan, _MERGED_ROWS))
 
 
-def _fitting_units(moments: Moments) -> Units:
-    """Those that suit the sums as they are now, whatever has faded since they were chosen."""
+def _fitting_units(moments: Moments, whole_weight: Array | None = None) -> Units:
+    """Those that suit the sums as they are now, alone or as part of a whole with this unit of weight."""
     assert moments.scale is not None
     squares, y_square, origin = lax.stop_gradient((diagonal(moments.zz.hi), moments.yy.hi, moments.origin))
-    weight, limit = squares[0], jnp.finfo(y_square.dtype).maxexp - 2
+    old, weight, limit = moments.scale.units, squares[0], jnp.finfo(y_square.dtype).maxexp - 2
 
     def unit(old: Array, size: Array) -> Array:
         return jnp.where((size > 0) & (weight > 0), jnp.clip(old + exponent_above(size), -limit, limit), _NO_UNIT)
 
-    def size(origin: Array, square: Array) -> Array:
-        return jnp.maximum(abs(origin), jnp.sqrt(abs(square) / nonzero(weight)))
+    def column(old_unit: Array, origin: Array, square: Array) -> Array:
+        if whole_weight is None:
+            return unit(old_unit, jnp.maximum(abs(origin), jnp.sqrt(abs(square) / nonzero(weight))))
+        return jnp.maximum(
+            unit(old_unit, abs(origin)), unit(old_unit + old.weight - whole_weight, jnp.sqrt(abs(square)))
+        )
 
-    sizes: Any = jnp.sqrt(abs(weight)), size(origin.x, squares[1:]), size(origin.y, y_square)
-    return Units(*map(unit, moments.scale.units, sizes))
+    return Units(
+        unit(old.weight, jnp.sqrt(abs(weight))), column(old.x, origin.x, squares[1:]), column(old.y, origin.y, y_square)
+    )
 
 
 def _common_unit(a: Array, b: Array) -> Array:

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxols.core import pair
 from jaxols.core.matrices import prepend, where
-from jaxols.core.pair import Number, Pair
+from jaxols.core.pair import Number, Pair, rounded
 from jaxols.core.passes import Products, Total
 from jaxols.core.rows import Plan, Rows
 
@@ -72,7 +72,7 @@ def is_used(plan: Plan, row: Rows) -> Bool[Array, "*rows"]:
     For a derivative a row of weight zero stays, and a row that would spoil its fit goes, so that it spoils no gradient.
     """
     is_known = jnp.isfinite if plan.differentiated else lambda a: a == a
-    used = is_known(row.X).all(-1)
+    used = is_known(rounded(row.X)).all(-1)
     if row.present is not None:
         used &= row.present
     if row.weights is not None:
@@ -117,7 +117,9 @@ def sampled_origin(plan: Plan, sample: Rows, given: Any) -> Origin:
     """A value of each column's own, which makes a constant column exactly zero. A poor one costs time, not digits."""
     used = jax.vmap(lambda row: is_used(plan, row))(sample)
     preferred = used | ~used.any()
-    X, y = (a.astype(plan.dtype).astype(plan.working) for a in (sample.X, sample.y))  # the origin is stored as a result
+    X, y = (
+        a.astype(plan.dtype).astype(plan.working) for a in (rounded(sample.X), sample.y)
+    )  # the origin is stored as a result
     origin = Origin(_middle(jnp.where(preferred[:, None], X, np.nan)), _middle(jnp.where(preferred, y, np.nan)))
     return lax.stop_gradient(origin)
 
