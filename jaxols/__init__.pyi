@@ -12,6 +12,7 @@ from .frames import ols as ols
 from .frames.results import Results as Results
 from .inference.covariance import HAC as HAC
 from .inference.covariance import Cluster as Cluster
+from .inference.covariance import DriscollKraay as DriscollKraay
 from .inference.multiple import adjust_pvalues as adjust_pvalues
 from .result import Fit as Fit
 from .solve.solution import Status as Status

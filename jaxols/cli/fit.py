@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxols import HAC, Cluster, plot
+from jaxols import HAC, Cluster, DriscollKraay, plot
 from jaxols.cli.terminal import progress
 from jaxols.files import cache, writing
 from jaxols.summary import Summary, printable
@@ -53,13 +53,19 @@ def fit(
     ],
     formula: Annotated[str, typer.Argument(help="Such as 'y ~ x + C(month)'. Put names with spaces in `backticks`.")],
     by: Annotated[list[str] | None, _option("Fit each group of this column. Repeat it for several.", "COL")] = None,
-    window: Annotated[str | None, _option("Fit each row's window: 60 (rows), 90d, or expanding.", "W")] = None,
-    time: Annotated[str | None, _option("The column that orders the rows.", "COL")] = None,
+    window: Annotated[
+        str | None, _option("Fit each row's window: 60 (rows), 90d, 60mo, 60i or expanding.", "W")
+    ] = None,
+    entity: Annotated[
+        list[str] | None, _option("Lags and HAC stay within each value of this column; by default, --by.", "COL")
+    ] = None,
+    time: Annotated[str | None, _option("The column that gives each row's period.", "COL")] = None,
     halflife: Annotated[str | None, _option("Rows fade by half in so many rows, or in a duration.", "H")] = None,
     min_obs: Annotated[int | None, _option("The fewest rows that a window needs.", "N")] = None,
     weights: Annotated[str | None, _option("The column of weights.", "COL")] = None,
     cov: Annotated[
-        str, _option("classical, HC0 to HC3, HAC:LAGS, cluster:COL or cluster:COL,COL.", "NAME")
+        str,
+        _option("classical, HC0 to HC3, HAC:LAGS, DK:LAGS (Driscoll-Kraay), cluster:COL or cluster:COL,COL.", "NAME"),
     ] = "classical",
     ridge: Annotated[float, _option("A penalty on the squared slopes.", "SIZE")] = 0.0,
     out: Annotated[Path | None, _option("Write the tidy table as .csv, .parquet or .json.", "FILE")] = None,
@@ -87,7 +93,9 @@ def fit(
 
     if decimal not in (None, ".", ","):
         raise ValueError(f"--decimal must be . or , and not {decimal!r}.")
-    options = Options.of(by, weights, _covariance(cov), _span(window), time, _span(halflife), min_obs, ridge, False)
+    options = Options.of(
+        by, weights, _covariance(cov), _span(window), time, _span(halflife), min_obs, ridge, False, entity
+    )
     source = Path("/dev/stdin") if str(file) == "-" else file
     for option, path, suffixes in (
         ("--out", out, writing.TABLE_SUFFIXES),
@@ -114,11 +122,15 @@ def fit(
 def _covariance(text: str) -> Any:
     if match := re.fullmatch(r"(?i)hac[:=(]?(?:lags=)?(\d+)\)?", text):
         return HAC(int(match[1]))
+    if match := re.fullmatch(r"(?i)(?:dk|driscoll[-_]?kraay)[:=(]?(?:lags=)?(\d+)\)?", text):
+        return DriscollKraay(int(match[1]))
     if match := re.fullmatch(r"(?i)cluster[:=]([^,]+)(?:,([^,]+))?", text):
         return Cluster(*match.groups())
     if re.fullmatch(r"(?i)classical|hc[0-3]", text):
         return text.upper() if len(text) == 3 else text.lower()
-    raise ValueError(f"--cov must be classical, HC0 to HC3, HAC:LAGS (as in HAC:4) or cluster:COL, not {text!r}.")
+    raise ValueError(
+        f"--cov must be classical, HC0 to HC3, HAC:LAGS (as in HAC:4), DK:LAGS or cluster:COL, not {text!r}."
+    )
 
 
 def _span(text: str | None) -> Any:

@@ -76,7 +76,7 @@ class Series(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Range i holds the rows order[start[i] + step * j], for j up to length[i]."""
+    """Range i holds the rows order[start[i] + step * j], for j up to length[i]. A negative entry is no row."""
 
     start: Int[Any, "*#batch count"]
     length: Int[Any, "*#batch count"]
@@ -114,7 +114,10 @@ class Ranges(NamedTuple):
         steps = index if self.gap is None else index + jnp.where(index < self.gap.after, 0, self.gap.length)
         place = self.start + (steps if self.step is None else steps * self.step)
         present = (index >= 0) & (index < self.length)
-        return self.series.at(place if self.order is None else self.order[place], present, self.now)
+        if self.order is not None:
+            place = self.order[place]
+            present &= place >= 0
+        return self.series.at(place, present, self.now)
 
     def sample(self) -> Rows:
         """As `sample_rows` picks it."""

@@ -37,17 +37,47 @@ def is_duration(value: Any) -> bool:
     return isinstance(value, str | datetime.timedelta | np.timedelta64)
 
 
+def in_months(span: Any) -> int | None:
+    """Of a span such as "60mo", "4q" or "1y6mo"."""
+    if isinstance(span, np.timedelta64) and np.datetime_data(span.dtype)[0] in "YM":
+        span = f"{span // np.timedelta64(1, 'M')}mo"
+    return _total(span, {"mo": 1, "q": 3, "y": 12})
+
+
+def in_periods(span: Any) -> int | None:
+    return _total(span, {"i": 1})
+
+
+def in_days(span: Any) -> int | None:
+    """Of a span that follows the local clock: whole days, unless they are written in hours."""
+    if isinstance(span, datetime.timedelta):
+        return span.days if span.days > 0 and span == datetime.timedelta(span.days) else None
+    if isinstance(span, np.timedelta64) and np.datetime_data(span.dtype)[0] in "DW":
+        span = f"{span // np.timedelta64(1, 'D')}d"
+    return _total(span, {"d": 1, "D": 1, "w": 7, "W": 7})
+
+
+def is_bare_minutes(span: Any) -> bool:
+    return _total(span, {"m": 1}) is not None
+
+
+def _total(span: Any, sizes: dict[str, int]) -> int | None:
+    """Of positive text in these units alone."""
+    part = rf"(\d+) ?({'|'.join(sizes)})"
+    if not isinstance(span, str) or not re.fullmatch(f"(?:{part})+", span):
+        return None
+    return min(sum(int(count) * sizes[unit] for count, unit in re.findall(part, span)), inputs.MAX_ROWS) or None
+
+
 def as_duration(name: str, value: Any) -> np.timedelta64:
     if isinstance(value, str):
         if not re.fullmatch(f"(?:{_PART})+", value):
             raise ValueError(
-                f"{name} is {value!r}, but a duration is written like '90d' or '1h30m', in the units ns, us, ms, s, "
-                "m (minutes), h, d and w. Months and years have no fixed length: give them in days."
+                f"{name} is {value!r}, but a duration is positive, and written like '90d' or '1h30m' in the units ns, "
+                "us, ms, s, m (minutes), h, d and w; like '60mo', '4q' or '5y'; or like '60i' for periods."
             )
         value = np.sum([np.timedelta64(int(count), _UNITS[unit]) for count, unit in re.findall(_PART, value)])
     duration = value.to_timedelta64() if hasattr(value, "to_timedelta64") else np.timedelta64(value)
-    if np.datetime_data(duration.dtype)[0] in "YM":
-        raise ValueError(f"{name} is {value!r}, but months and years have no fixed length. Give it in days.")
     if not duration.astype(np.int64) > 0:
         raise ValueError(f"{name} must be a positive duration, not {value!r}.")
     return duration
@@ -79,32 +109,37 @@ def as_times(times: Any) -> Any:
     return array.T if hasattr(times, "columns") else array
 
 
-def in_one_unit(times: Any, **spans: Any) -> tuple[Any, list[Any]]:
-    """The times and the spans that are not None, all as plain numbers."""
-    given = {name: span for name, span in spans.items() if span is not None}
+def zone_of(times: Any) -> Any:
+    """That of pandas', polars' or Arrow's dates."""
+    own = getattr(times, "dtype", getattr(times, "type", None))
+    return getattr(own, "tz", None) or getattr(own, "time_zone", None)
+
+
+def local(times: np.ndarray, zone: Any) -> np.ndarray:
+    """What the clocks of a zone show at these times in UTC."""
+    if not zone:
+        return times
+    import pandas as pd
+
+    return pd.DatetimeIndex(times, tz="UTC").tz_convert(zone).tz_localize(None).to_numpy()
+
+
+def in_one_unit(times: Any, name: str, span: Any) -> tuple[Any, Any]:
+    """The times and a span of fixed length, as plain numbers."""
     is_dated = times.dtype.kind in "mM"
-    for name, span in given.items():
-        if is_duration(span) != is_dated:
-            need = "a duration such as '90d'" if is_dated else "a number in the same unit"
-            raise ValueError(
-                f"times holds {'dates' if is_dated else 'numbers'}, so {name} must be {need}, not {span!r}."
-            )
-    if not inputs.is_traced(times):
-        times = np.asarray(times)
-        if (times != times).any() or (not is_dated and np.isinf(times).any()):
-            raise ValueError("times has missing or infinite values. Leave those rows out.")
-    if is_dated:
-        given = {name: as_duration(name, span) for name, span in given.items()}
-        times = times.astype("datetime64[D]") if np.datetime_data(times.dtype)[0] in "YM" else times
-        unit = np.result_type(f"m8[{np.datetime_data(times.dtype)[0]}]", *given.values())
-        given = {name: int(span.astype(unit).astype(np.int64)) for name, span in given.items()}
-        times = times.astype(unit.str.replace("m", times.dtype.kind, 1), copy=False).view(np.int64)
-    else:
-        given = {name: positive_number(name, span) for name, span in given.items()}
+    if is_duration(span) != is_dated:
+        need = "a duration such as '90d'" if is_dated else "a number in the same unit"
+        raise ValueError(f"times holds {'dates' if is_dated else 'numbers'}, so {name} must be {need}, not {span!r}.")
+    if not is_dated:
         if not inputs.is_traced(times):
             wide = np.promote_types(times.dtype, np.float32) if times.dtype.kind == "f" else np.int64
             times = times.astype(wide, copy=False)
-    return times, [given.get(name) for name in spans]
+        return times, positive_number(name, span)
+    span = as_duration(name, span)
+    times = times.astype("datetime64[D]") if np.datetime_data(times.dtype)[0] in "YM" else times
+    unit = np.result_type(f"m8[{np.datetime_data(times.dtype)[0]}]", span)
+    times = times.astype(unit.str.replace("m", times.dtype.kind, 1), copy=False)
+    return times.view(np.int64), int(span.astype(unit).astype(np.int64))
 
 
 def window_starts(times: Any, window: Any, floor: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from jaxols.arrays import inputs
 from jaxols.core.ranges import Clock, Layout
 from jaxols.core.rows import Rows
-from jaxols.estimators import durations
+from jaxols.estimators import durations, ties
+from jaxols.estimators.periods import Periods
+from jaxols.estimators.spans import Timeline
+from jaxols.estimators.ties import Ties
 from jaxols.jobs.windows import MAX_READ_WINDOW, Windows
 
 _UNKNOWN_WINDOW = 16  # rows, as a guess where the times are traced; only the speed depends on it
 
 
-class Calendar(NamedTuple):
+class Placement(NamedTuple):
     """Where the windows of some series lie: the fields of `Windows` and `Shape` that follow from their times."""
 
     earliest: Any
@@ -23,6 +27,7 @@ class Calendar(NamedTuple):
     clock: Clock | None
     most: int
     usual: int | None
+    ties: Ties | None
 
     def windows(self, rows: Rows, min_obs: int, ridge: Any) -> Windows:
         most, least = (durations.spread(count, rows.y.ndim - 1, np.dtype(np.int32)) for count in (self.most, min_obs))
@@ -66,21 +71,37 @@ class Extent(NamedTuple):
     def needs_times(self) -> bool:
         return self.duration is not None or self.half_duration is not None
 
-    def calendar(self, times: Any, n: int, ndim: int, dtype: np.dtype, groups: Layout | None = None) -> Calendar:
+    def placed(
+        self,
+        times: Any,
+        n: int,
+        ndim: int,
+        dtype: np.dtype,
+        zone: Any = None,
+        groups: Layout | None = None,
+        periods: Callable[[], Periods] | None = None,
+    ) -> Placement:
         """For series with so many batch axes, or for one that groups divide, one after another in their order."""
         longest = n if groups is None else int(groups.length.max())
-        earliest: Any = None if groups is None or longest == n else np.repeat(groups.start, groups.length)
+        floor = None if groups is None or longest == n else np.repeat(groups.start, groups.length)
         clock = None if self.halflife is None else Clock(durations.spread(self.halflife, ndim, dtype))
-        most, usual = min(longest, self.rows or longest), None
-        if self.needs_times and times.size:
-            times, (duration, halflife) = durations.in_one_unit(
-                times, window=self.duration, halflife=self.half_duration
-            )
-            times = inputs.to_device(times) if inputs.is_traced(duration, halflife) else times
-            clock = clock if halflife is None else durations.clock(times, halflife, dtype)
-            if duration is not None:
-                earliest, usual = durations.window_starts(times, duration, earliest), _UNKNOWN_WINDOW
-            if duration is not None and not inputs.is_traced(earliest):
-                lengths = np.arange(1, n + 1, dtype=np.int32) - earliest
-                most, usual = int(lengths.max()), max(int(np.median(lengths[..., :: n // 1000 + 1]) * 0.8), 4)
-        return Calendar(earliest, groups and groups.order, clock, most, usual)
+        placement = Placement(floor, groups and groups.order, clock, min(longest, self.rows or longest), None, None)
+        if times is None or not times.size:
+            return placement
+        tied = ties.find(times, floor)
+        if tied and self.rows:
+            tied = tied._replace(own=None)
+        elif tied and clock:  # the rows of one time fade together
+            clock = clock._replace(whole=tied.own)
+        line = Timeline(times, floor, zone, periods) if self.needs_times else None
+        if line and self.half_duration is not None:
+            clock = durations.clock(*line.ages(self.half_duration), dtype)
+        placement = placement._replace(clock=clock, ties=tied)
+        if line is None or self.duration is None:
+            return placement
+        earliest = line.starts(self.duration)
+        if inputs.is_traced(earliest):
+            return placement._replace(earliest=earliest, usual=_UNKNOWN_WINDOW)
+        lengths = np.arange(1, n + 1, dtype=np.int32) - earliest
+        usual = max(int(np.median(lengths[..., :: n // 1000 + 1]) * 0.8), 4)
+        return placement._replace(earliest=earliest, most=int(lengths.max()), usual=usual)

@@ -79,10 +79,13 @@ def fama_macbeth(
     return averaged(fit(X, y, intercept=intercept, weights=weights, ridge=ridge), cov)
 
 
-def averaged(periods: Fit, cov: HAC) -> FamaMacBeth:
-    """The means over the last batch axis."""
+def averaged(periods: Fit, cov: HAC, slots: np.ndarray | None = None) -> FamaMacBeth:
+    """The means over the last batch axis. On the host, slots may place the periods in time, with gaps."""
     with inputs.Scope(periods.coef.dtype, traced=inputs.is_traced(periods.coef)):
         series = periods.coef.swapaxes(-1, -2)
+        if slots is not None:
+            series = np.full((*series.shape[:-1], slots.max(initial=-1) + 1), np.nan, series.dtype)
+            series[..., slots] = periods.coef.swapaxes(-1, -2)
         no_columns = (np if inputs.on_host(series) else jnp).zeros((series.shape[-1], 0), series.dtype)
     rows = inputs.as_rows(no_columns, series, None)
     kind = Kind(f"HAC, lags={cov.lags}", lags=cov.lags, corrects_df=True)

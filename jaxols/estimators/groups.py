@@ -61,7 +61,7 @@ def fit_groups(
         )
     inputs.check_labels(X=X, y=y, weights=weights, groups=groups)
     ids, count = _checked_ids(groups, num_groups, len(rows.y))
-    kind, ridge = covariance.resolve(cov, (), len(rows.y), X=X, y=y), inputs.as_penalties(ridge, (count,))
+    kind, ridge = covariance.resolve(cov, (), len(rows.y), rows, X=X, y=y), inputs.as_penalties(ridge, (count,))
     dtype = inputs.computing_type(rows, ids, ridge, kind)
     if count == 0:
         return fit(rows.X[None][:0], rows.y[None][:0], intercept=intercept)

@@ -9,11 +9,12 @@ import numpy as np
 from jaxols.arrays import inputs
 from jaxols.core.backend import Job
 from jaxols.core.rows import Plan, Rows
+from jaxols.core.tables import Columns
 from jaxols.derivatives import jobs
-from jaxols.estimators import durations
-from jaxols.estimators.extent import Calendar, Extent
+from jaxols.estimators import durations, ties
+from jaxols.estimators.extent import Extent, Placement
 from jaxols.inference import covariance
-from jaxols.inference.covariance import Covariance, Kind
+from jaxols.inference.covariance import HAC, Covariance, Kind
 from jaxols.jobs import robust, windows
 from jaxols.jobs.windows import Shape
 from jaxols.result import Fit
@@ -45,14 +46,15 @@ def fit_rolling(
         min_obs: A window with fewer usable rows is `TOO_FEW_ROWS`. By default the window's number of rows if it has
             one, and otherwise the number of coefficients.
         halflife: Rows fade by half in so many rows or, with `times`, in this duration.
-        times: Each row's time, (n,) or (..., n), in order: numbers, or dates with durations such as "90d".
+        times: Each row's time, (n,) or (..., n), in order: numbers, or dates with durations such as "90d" or
+            "60mo". "60i" counts periods. Rows that share a time share a fit.
         intercept: As in `fit`.
         weights: As in `fit`.
         cov: As in `fit`. Robust errors read each window's rows, of which there may then be at most 20,000.
         ridge: One penalty, or one for each series.
         full: Keep a k by k factor for each window, which `Fit.cov`, the tests and `Fit.predict_interval` need.
 
-    `Fit.forecast` is the prediction of each row from the window before it.
+    `Fit.forecast` is the prediction of each row from the last window before its time.
 
     Examples:
         >>> fit_rolling([0, 1, 2, 3], [0, 1, 3, 6], 2).coef[:, 1]
@@ -62,35 +64,40 @@ def fit_rolling(
     inputs.check_columns(rows.X, intercept)
     inputs.check_labels(X=X, y=y, times=times)
     batch, (_, n, p) = rows.batch_shape, rows.shape
-    kind, ridge = covariance.resolve(cov, batch, n, X=X, y=y), inputs.as_penalties(ridge, batch)
-    times = None if times is None else _checked_times(times, batch, n)
+    kind, ridge = covariance.resolve(cov, batch, n, rows, X=X, y=y), inputs.as_penalties(ridge, batch)
+    zone, times = durations.zone_of(times), None if times is None else _checked_times(times, batch, n)
     given = (rows, ridge, kind, [a for a in (times, window, halflife) if inputs.is_traced(a)])
     plan = Plan.of(intercept, inputs.computing_type(*given), rows.X.dtype)
     with inputs.Scope(plan.dtype, traced=inputs.is_traced(given)):
         extent = Extent.of(window, halflife, min_obs, p + intercept, numbers_count_rows=times is None)
         if times is None and extent.needs_times:
             raise ValueError("A window or halflife that is a duration needs times. Pass times, or a number of rows.")
-        calendar = extent.calendar(times, n, len(batch), plan.dtype)
-        solution = solve(rows, extent, calendar, plan, kind, ridge, inputs.check_flag("full", full))
+        placement = extent.placed(times, n, len(batch), plan.dtype, zone)
+        if isinstance(cov, HAC) and placement.ties and not inputs.is_traced(times):
+            raise ValueError("HAC needs one row for each time, but times repeat. For a panel, use ols with entity=.")
+        solution = solve(rows, extent, placement, plan, kind, ridge, inputs.check_flag("full", full))
     return Fit.of(solution, intercept, kind, ridge, X=X)
 
 
 def solve(
-    rows: Rows, extent: Extent, calendar: Calendar, plan: Plan, kind: Kind | None, ridge: Any, full: bool
+    rows: Rows, extent: Extent, placement: Placement, plan: Plan, kind: Kind | None, ridge: Any, full: bool
 ) -> Solution:
     """Solve checked windows, wherever their arrays are."""
     if kind is not None:
-        calendar.check_readable(f"A robust covariance ({kind.name})")
-    shape = Shape(plan, calendar.most, calendar.usual, full)
+        placement.check_readable(f"A robust covariance ({kind.name})")
+    shape = Shape(plan, placement.most, placement.usual, full)
     if (total := math.prod(rows.shape[:2])) == 0:
         return _no_windows(rows, shape)
     if total > _MAX_WINDOWS and not inputs.on_host(*rows):
         raise ValueError(f"There are {total:,} windows, and the limit for JAX arrays is {_MAX_WINDOWS:,}.")
-    own = calendar.windows(rows, extent.min_obs, inputs.cast(ridge, plan.dtype))
-    if kind is None:
-        return jobs.solve_windows(own, shape)
-    solution = jobs.solve_windows(own, shape._replace(full=True))
-    return windows.reported(jobs.with_covariance(Job(robust.of_windows, shape), solution, rows, own, kind), shape)
+    own = placement.windows(rows, extent.min_obs, inputs.cast(ridge, plan.dtype))
+    solution = jobs.solve_windows(own, shape._replace(full=full or kind is not None or placement.ties is not None))
+    if kind is not None:
+        solution = jobs.with_covariance(Job(robust.of_windows, shape), solution, rows, own, kind)
+    if placement.ties is not None:
+        X = rows.X if placement.order is None else np.asarray(rows.X)[placement.order]
+        solution = ties.shared(solution, np.asarray(X) if isinstance(X, Columns) else X, placement.ties)
+    return windows.reported(solution, shape)
 
 
 def _no_windows(rows: Rows, shape: Shape) -> Solution:

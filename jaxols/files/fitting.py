@@ -90,7 +90,7 @@ def _fit(formula: Formula, options: Options, each_part: Callable[[], Iterator[pa
 
 
 def _roles(formula: Formula, options: Options) -> dict[str, Role]:
-    uses = [(name, Use.LABEL) for name in (*options.by, *options.clusters)]
+    uses = [(name, Use.LABEL) for name in (*options.by, *options.entity, *options.clusters)]
     uses += [(name, Use.NUMBER) for name in (options.weights, options.time) if name is not None]
     for factor in formula.factors.values():
         own = Use.NUMBER if factor.name in formula.responses and factor.code is None else Use.ANY

@@ -11,16 +11,19 @@ from jaxols.inference.covariance import Covariance
 if TYPE_CHECKING:
     from jaxols.frames.results import Results
 
+Label = str | int
+
 
 def ols(
     formula: str,
     data: Any,
     *,
-    by: str | Sequence[str] | None = None,
-    weights: str | None = None,
+    by: Label | Sequence[Label] | None = None,
+    weights: Label | None = None,
     cov: Covariance = "classical",
     window: Any = None,
-    time: str | None = None,
+    entity: Label | Sequence[Label] | None = None,
+    time: Label | None = None,
     dim: str | None = None,
     halflife: Any = None,
     min_obs: int | None = None,
@@ -35,12 +38,14 @@ def ols(
         data: A pandas, polars, pyarrow or Dask table, or an xarray Dataset.
         by: The column or columns whose values form the groups.
         weights: The column of weights.
-        cov: As in `fit`, with clusters named by their column: `Cluster("firm")`.
-        window: A number of rows, a duration such as "90d", or "expanding". There is then a fit for each row.
-        time: The column that orders each group's rows, for windows, `HAC` and `lag`.
+        cov: As in `fit`, with clusters named by their column: `Cluster("firm")`; or `DriscollKraay(lags)`.
+        window: A number of rows, a duration such as "90d" or "60mo", periods as in "60i", or "expanding". There is
+            then a fit for each row.
+        entity: The column or columns within whose values `lag`, `lead`, `diff` and `HAC` act. By default the groups.
+        time: The column that gives each row's period, for those and for windows.
         dim: For a Dataset, the dimension along which each cell's rows lie.
         halflife: Rows fade by half in this number of rows, or in this duration.
-        min_obs: As in `fit_rolling`.
+        min_obs: A group or window with fewer usable rows is `TOO_FEW_ROWS`.
         ridge: As in `fit`.
         full: As in `fit_rolling`.
         context: Your own functions and constants that the formula uses.
@@ -55,7 +60,7 @@ def ols(
     """
     from jaxols.frames.options import Options
 
-    options = Options.of(by, weights, cov, window, time, halflife, min_obs, ridge, full)
+    options = Options.of(by, weights, cov, window, time, halflife, min_obs, ridge, full, entity)
     xarray, dask = sys.modules.get("xarray"), sys.modules.get("dask.dataframe")
     if xarray and isinstance(data, xarray.Dataset | xarray.DataArray):
         from jaxols.frames.grid import GridResults

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,14 +13,12 @@ import numpy as np
 from jaxols.core.rows import Rows
 from jaxols.core.tables import Columns
 from jaxols.frames import factors
-from jaxols.frames.factors import Category, States, Value
+from jaxols.frames.factors import Category, GroupRows, Shift, States, Value
 from jaxols.frames.formula import Formula
 from jaxols.frames.table import Table
 
 MAX_COLUMNS = 5_000
 MAX_CELLS = 2**30
-
-GroupRows = Callable[[], Iterable[tuple[int, np.ndarray]]]
 
 
 class Data(NamedTuple):
@@ -79,13 +77,18 @@ class Design:
                 raise TypeError(f"The column {name!r} holds {kind} here, but held {self.kinds[name]} in the fit.")
 
     def evaluate(
-        self, table: Table, names: Iterable[str], weights: str | None = None, groups: GroupRows = tuple
+        self,
+        table: Table,
+        names: Iterable[str],
+        weights: str | None = None,
+        groups: GroupRows = tuple,
+        shift: Shift | None = None,
     ) -> Data:
         formula, values = self.formula, {}
         self.check_kinds(table, table.frame.columns)
         for name in names:
             value = factors.evaluate(
-                formula.factors[name], table, formula.context, groups(), self.states.setdefault(name, {})
+                formula.factors[name], table, formula.context, groups, self.states.setdefault(name, {}), shift
             )
             if name in formula.responses and not isinstance(value, np.ndarray):
                 kind = "text or a category" if isinstance(value, Category) else "several columns"

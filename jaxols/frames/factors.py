@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,9 @@ class Category(NamedTuple):
 
 
 Value = np.ndarray | dict[Any, np.ndarray] | Category  # a column, several named ones, or a category
-States = dict[int, dict[int, dict]]  # what a factor has learnt: for each group, for each of its calls
+States = dict[tuple[int, int], dict[int, dict]]  # what a factor has learnt: for each part and group, for each call
+GroupRows = Callable[[], Iterable[tuple[int, np.ndarray]]]  # each group's number and rows
+Shift = Callable[[Hashable, str, Value, int], Value]  # (a key for the call, lag or lead or diff, its operand, k)
 
 
 def missing(value: Value) -> Bool[np.ndarray, " n"]:
@@ -40,9 +43,9 @@ def missing(value: Value) -> Bool[np.ndarray, " n"]:
 
 
 def evaluate(
-    factor: Factor, table: Table, context: Mapping[str, Any], groups: Iterable[tuple[int, np.ndarray]], states: States
+    factor: Factor, table: Table, context: Mapping[str, Any], groups: GroupRows, states: States, shift: Shift | None
 ) -> Value:
-    """groups gives each group's number and rows. A group that has no state yet learns one."""
+    """A group that has no state yet learns one."""
     if factor.code is None:
         return _text(table, factor.name) if table.is_text(factor.name) else table.numbers(factor.name)
     from jaxols.frames import expression  # which imports pandas
@@ -51,28 +54,69 @@ def evaluate(
     columns = {
         alias: expression.Masked(_operand(table, factor, alias), gaps[name]) for alias, name in factor.columns.items()
     }
-    steps = expression.plan(ast.parse(factor.code, mode="eval").body, columns, context)
     names = formula.functions() | {"C": _category} | dict(context)
     learners = {
         name: f for name, f in names.items() if name in factor.calls and hasattr(f, "__is_stateful_transform__")
     }
 
-    def run(own: Mapping[str, Any], state: dict[int, dict]) -> Any:
+    def run(steps: Any, own: Mapping[str, Any], state: dict[int, dict]) -> Any:
         calls = itertools.count()
         learning = {name: _learning(f, lambda: state.setdefault(next(calls), {})) for name, f in learners.items()}
         with np.errstate(all="ignore"):
             found = expression.compute(steps, own, names | learning | {alias: a.value for alias, a in own.items()})
         return _without(found.value, found.absent) if isinstance(found.value, Category) else found.filled()
 
+    parts = itertools.count()
+    moved: dict[str, Value] = {}
+
+    def value_of(node: ast.expr) -> Value:
+        node, part = Shifted().visit(node), next(parts)
+        if isinstance(node, ast.Name) and node.id in moved:
+            return moved[node.id]
+        is_by_group = formula.looks_across_rows(node, context)
+        own = functools.partial(run, expression.plan(node, columns, context))
+        if not is_by_group:
+            return _as_value(own(columns, {}), len(table))
+        each = ((rows, states.setdefault((part, group), {})) for group, rows in groups())
+        return _as_value(_by_group(own, columns, each, len(table)), len(table))
+
+    class Shifted(ast.NodeTransformer):
+        """Makes a column of each lag, lead and diff, since they act before the groups are split."""
+
+        def visit_Call(self, call: ast.Call) -> Any:
+            if shift is None or not formula.is_shift(call, context):
+                return self.generic_visit(call)
+            operand, k = _shift_arguments(call, names)
+            value, alias = value_of(operand), f"_shifted{next(parts)}"
+            value = moved[alias] = shift((factor.name, alias), formula.last_name(call.func), value, k)
+            if not isinstance(value, dict):
+                columns[alias] = expression.Masked(_as_operand(value), missing(value))
+            return ast.copy_location(ast.Name(alias, ast.Load()), call)
+
     try:
-        value = run(columns, {}) if factor.is_row_by_row else _by_group(run, columns, groups, states, len(table))
-        value = _as_value(value, len(table))
+        value = value_of(ast.parse(factor.code, mode="eval").body)
     except Exception as error:
         raise ValueError(f"{factor.name} cannot be computed: {error}") from error
-    if factor.calls & expression.HANDLE_MISSING or not columns or isinstance(value, dict):
+    if factor.has_shifts or factor.calls & expression.HANDLE_MISSING or not columns or isinstance(value, dict):
         return value
     # A row needs each column that the transform names, even in a branch that it does not take.
     return _without(value, np.any(list(gaps.values()), 0))
+
+
+def _shift_arguments(call: ast.Call, names: dict[str, Any]) -> tuple[ast.expr, int]:
+    steps = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
+    if not call.args or len(steps) > 1 or any(keyword.arg != "k" for keyword in call.keywords):
+        raise TypeError(f"write {formula.last_name(call.func)}(x), or {formula.last_name(call.func)}(x, k).")
+    k = eval(ast.unparse(steps[0]), dict(names)) if steps else 1  # the formula is the caller's own code
+    if isinstance(k, bool) or not hasattr(k, "__index__"):
+        raise TypeError(f"k must be a whole number of periods, not {k!r}.")
+    return call.args[0], int(k)
+
+
+def _as_operand(value: np.ndarray | Category) -> Any:
+    import pandas as pd
+
+    return pd.Categorical.from_codes(value.ids, value.levels, ordered=True) if isinstance(value, Category) else value
 
 
 def _without(value: np.ndarray | Category, absent: np.ndarray) -> np.ndarray | Category:
@@ -142,15 +186,13 @@ def _learning(transform: Callable, next_state: Callable[[], dict]) -> Callable:
     return apply
 
 
-def _by_group(
-    run: Callable, columns: dict[str, Any], groups: Iterable[tuple[int, np.ndarray]], states: States, n: int
-) -> Any:
+def _by_group(run: Callable, columns: dict[str, Any], groups: Iterable[tuple[np.ndarray, dict]], n: int) -> Any:
     """A group that is too small for the transform gets missing values."""
     whole: dict[Any, np.ndarray] = {}
     failure, options = None, None
-    for group, rows in groups:
+    for rows, state in groups:
         try:
-            value = _unwrapped(run({alias: a.rows(rows) for alias, a in columns.items()}, states.setdefault(group, {})))
+            value = _unwrapped(run({alias: a.rows(rows) for alias, a in columns.items()}, state))
         except (ValueError, IndexError, np.linalg.LinAlgError) as error:
             failure = error
             continue

@@ -16,6 +16,7 @@ from jaxols.frames.table import require
 _NAME = r"\s*[A-Za-z_][A-Za-z_0-9]*\s*"
 _PLAIN = re.compile(rf"{_NAME}(\+{_NAME})*~{_NAME}(\+{_NAME})*")
 _QUOTED = re.compile(r"""`([^`]+)`|\bQ\((?:"([^"]+)"|'([^']+)')\)|"[^"]*"|'[^']*'""")
+_SHIFTS = ("lag", "lead", "diff")
 _ROW_BY_ROW = {
     "I", "C", "log", "log2", "log10", "exp", "exp2", "exp10", "sqrt", "abs", "where", "clip", "round", "nan_to_num",
     "isin", "astype", "Treatment", "Sum", "Helmert", "Diff", "Poly",
@@ -34,6 +35,7 @@ class Factor(NamedTuple):
     category_of: str | None = None  # the alias, if the whole factor is C(column, ...)
     typed: frozenset[str] = frozenset()  # aliases that stand for a column in its own type, and not as floats
     exact: frozenset[str] = frozenset()  # aliases that keep integers which floats would round
+    has_shifts: bool = False  # whether it calls lag, lead or diff
 
     @classmethod
     def of_column(cls, name: str) -> Factor:
@@ -71,6 +73,11 @@ class Formula(NamedTuple):
     def regressors(self) -> list[str]:
         return list(dict.fromkeys(name for term in self.terms for name in term))
 
+    @property
+    def shifted(self) -> list[str]:
+        """The factors with lag, lead or diff."""
+        return [name for name, factor in self.factors.items() if factor.has_shifts]
+
     def columns(self, factors: Iterable[str] | None = None) -> list[str]:
         names = self.factors if factors is None else factors
         return list(dict.fromkeys(column for name in names for column in self.factors[name].columns.values()))
@@ -89,7 +96,7 @@ def functions() -> dict[str, Any]:
     from formulaic.transforms import TRANSFORMS
 
     plain = {"sqrt": np.sqrt, "abs": np.abs, "exp10": lambda x: 10.0**x}  # formulaic's exp10 is x**10
-    return {name: f for name, f in TRANSFORMS.items() if name not in ("Q", "hashed")} | plain
+    return {name: f for name, f in TRANSFORMS.items() if name not in ("Q", "hashed", "lag")} | plain
 
 
 def _parsed(text: str, columns: list[str] | None, context: dict[str, Any], spare: set[str]) -> Formula:
@@ -140,6 +147,7 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
     nodes = list(ast.walk(root))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     heads = {id(call.func) for call in calls} | {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    shifts = {id(call.func) for call in calls if is_shift(call, context)}
     provided, spelt = (
         {*functions(), *context, "float", "int"},
         {unicodedata.normalize("NFKC", c): c for c in columns or ()},
@@ -149,7 +157,7 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
             node.value = composed(node.value)
         if isinstance(node, ast.Call):
             _refuse_an_output(node, context)
-        if isinstance(node, ast.Name) and node.id not in aliases:
+        if isinstance(node, ast.Name) and node.id not in aliases and id(node) not in shifts:
             if any(call.func is node for call in calls) and node.id not in provided:
                 raise ValueError(
                     f"The formula calls {node.id}, which is not known. Pass context={{{node.id!r}: {node.id}}}."
@@ -178,11 +186,12 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
         ast.unparse(root),
         aliases,
         frozenset(last_name(call.func) for call in calls),
-        is_row_by_row=not across_rows and not has_index,
-        looks_ahead=has_index or not all(map(_looks_back, across_rows)),
+        is_row_by_row=not looks_across_rows(root, context),
+        looks_ahead=has_index or not all(_looks_back(call, context) for call in across_rows),
         category_of=category_of,
         typed=typed,
         exact=exact,
+        has_shifts=bool(shifts),
     )
 
 
@@ -234,7 +243,20 @@ def is_row_by_row(function: ast.expr, context: Mapping[str, Any]) -> bool:
     return (isinstance(found, np.ufunc) and found.signature is None) or (name in _ROW_BY_ROW and name not in context)
 
 
-def _looks_back(call: ast.Call) -> bool:
-    """lag(x) and lag(x, 2) do; a negative lag is no plain constant."""
-    steps = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
-    return last_name(call.func) == "lag" and all(isinstance(step, ast.Constant) for step in steps)
+def looks_across_rows(root: ast.expr, context: Mapping[str, Any]) -> bool:
+    return any(
+        isinstance(node, ast.Subscript | ast.MatMult)
+        or (isinstance(node, ast.Call) and not is_row_by_row(node.func, context))
+        for node in ast.walk(root)
+    )
+
+
+def is_shift(call: ast.Call, context: Mapping[str, Any]) -> bool:
+    return isinstance(call.func, ast.Name) and call.func.id in _SHIFTS and call.func.id not in context
+
+
+def _looks_back(call: ast.Call, context: Mapping[str, Any]) -> bool:
+    """lag(x) and diff(x, 2) do; a negative lag is no plain constant."""
+    steps, name = [*call.args[1:], *(keyword.value for keyword in call.keywords)], last_name(call.func)
+    is_backwards = name == "lag" or (name == "diff" and is_shift(call, context))
+    return is_backwards and all(isinstance(step, ast.Constant) for step in steps)

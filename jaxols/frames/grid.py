@@ -15,16 +15,18 @@ import pandas as pd
 import xarray as xr
 
 from jaxols.core.ranges import Layout
-from jaxols.estimators import durations
+from jaxols.estimators import durations, periods
 from jaxols.estimators.batched import fit
 from jaxols.estimators.rolling import fit_rolling
 from jaxols.frames import results
 from jaxols.frames import table as tables
+from jaxols.frames.calendar import Calendar
 from jaxols.frames.design import Data, Design
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.output import unused
 from jaxols.frames.results import STATUS_NAMES, Results
+from jaxols.frames.shifts import Shifts
 from jaxols.frames.table import Frame, Table
 from jaxols.inference.covariance import HAC, Cluster
 from jaxols.result import Fit
@@ -49,6 +51,11 @@ class Grid:
             return np.asarray(ticks, np.int64).astype("timedelta64[us]")
         return values if hasattr(values, "dask") else np.asarray(values)
 
+    def times(self) -> np.ndarray:
+        """Those along the last dimension. Labels that are no times count as they come."""
+        times = self.array(self.dims[-1]).ravel() if self.dims[-1] in self.dataset.dims else np.zeros(1)
+        return times if times.dtype.kind in "fiumM" else np.arange(len(times))
+
     def regressors(self, design: Design, learns: bool = False) -> Any:
         """(..., n, p)."""
 
@@ -67,6 +74,8 @@ class Grid:
         """The factors' own cells are the groups of a table."""
         names = design.formula.columns(factors)
         rows = np.zeros((1,) * (len(self.dims) - 1) + (self.dataset.sizes.get(self.dims[-1], 1),), bool)
+        has_shifts = any(design.formula.factors[name].has_shifts for name in factors)
+        times = self.times() if has_shifts else rows
 
         def evaluate(*arrays: np.ndarray) -> np.ndarray:
             shape = np.broadcast_shapes(*(a.shape for a in arrays))
@@ -74,7 +83,9 @@ class Grid:
             table = Table(nw.from_native(pd.DataFrame(flat, range(math.prod(shape)), copy=False)), names)
             cells = np.arange(math.prod(shape[:-1]))
             layout = Layout(cells * shape[-1], np.full(len(cells), shape[-1]))
-            values = finish(design.evaluate(table, factors, groups=functools.partial(results.group_rows, layout)))
+            shifts = Shifts(Calendar.of_cells(times[: shape[-1]], len(cells)), len(table)) if has_shifts else None
+            each = functools.partial(results.group_rows, layout)
+            values = finish(design.evaluate(table, factors, groups=each, shift=shifts))
             return values.reshape(*shape, values.shape[-1])
 
         arrays = [*map(self.array, names), rows]
@@ -130,9 +141,9 @@ class GridResults(Results):
                 f"Pass dim, the one dimension to fit along: one of {list(dataset.dims)}. To join several, stack them."
             )
         tables.require([dim], dataset.dims, "dimension")
-        if options.by or options.time not in (None, dim):
+        if options.by or options.entity or options.time not in (None, dim):
             raise ValueError(
-                "For a Dataset, dim orders the rows and the other dimensions are the groups. Leave out by and time."
+                "For a Dataset, dim is the time and the other dimensions are the groups. Leave out by, entity and time."
             )
         available = [str(name) for name in (*dataset.variables, *dataset.dims)]
         dates = [name for name, coord in dataset.coords.items() if hasattr(coord, "dt") and hasattr(coord.dt, "month")]
@@ -149,13 +160,9 @@ class GridResults(Results):
         for name in formula.columns(formula.responses):
             if dim not in dataset[name].dims:
                 raise ValueError(f"The response {name!r} does not lie along the dimension {dim!r}.")
-        needs_order = (
-            options.has_windows
-            or isinstance(options.cov, HAC)
-            or any("lag" in f.calls for f in formula.factors.values())
-        )
-        if needs_order and dim in dataset.indexes and not dataset.indexes[dim].is_monotonic_increasing:
-            dataset = dataset.sortby(dim)
+        needs_order = options.has_windows or isinstance(options.cov, HAC) or formula.shifted
+        if needs_order and dim in dataset.indexes:
+            dataset = _in_time_order(dataset, dim)
         others = dict.fromkeys(
             d for name in formula.columns() + options.columns for d in dataset[name].dims if d != dim
         )
@@ -235,12 +242,30 @@ class GridResults(Results):
         return grid.dataset.assign({unused(name, grid.dataset.variables): (grid.dims, a) for name, a in named.items()})
 
 
+def _in_time_order(dataset: xr.Dataset, dim: str) -> xr.Dataset:
+    """Text that is no date stays as it comes."""
+    times = dataset.indexes[dim]
+    if times.inferred_type == "string":
+        times = tables.as_times(list(times))
+    if times is None or pd.Index(times).is_monotonic_increasing:
+        return dataset
+    return dataset.isel({dim: np.argsort(times, kind="stable")})
+
+
 def _solver(grid: Grid, options: Options, intercept: bool) -> Any:
     """What fits whole series. It holds no gridded data, so that it can be sent to workers."""
     labels = [grid.array(name) for name in options.clusters]
     if any(hasattr(a, "dask") for a in labels):
         raise NotImplementedError("The clusters' variable must not be chunked. Call .compute() on it.")
     shared = {"intercept": intercept, "cov": Cluster(*labels) if labels else options.cov, "ridge": options.ridge}
+    if isinstance(options.cov, HAC) and options.cov.lags and len(times := grid.times()):
+        slots = periods.slots(Calendar.of_cells(times, 1).steps, options.cov.lags)
+        if slots[-1] >= len(slots) and options.has_windows:
+            raise NotImplementedError(
+                "On a Dataset, HAC in windows needs every period along dim. Add them with reindex."
+            )
+        if slots[-1] >= len(slots):
+            return functools.partial(_with_gaps, slots, shared)
     if not options.has_windows:
         return functools.partial(_call, fit, shared)
     is_dated = [
@@ -255,6 +280,14 @@ def _solver(grid: Grid, options: Options, intercept: bool) -> Any:
 
 def _call(function: Any, options: dict[str, Any], X: Any, y: Any, weights: Any = None) -> Fit:
     return function(X, y, weights=weights, **options)
+
+
+def _with_gaps(slots: np.ndarray, options: dict[str, Any], X: Any, y: Any, weights: Any = None) -> Fit:
+    """A period that is skipped becomes a missing row."""
+    rows = np.searchsorted(slots, np.arange(slots[-1] + 1))
+    y = np.where(slots[rows] == np.arange(len(rows)), y[..., rows], np.float32("nan"))
+    X, weights = X[..., rows, :], None if weights is None else weights.take(rows, -1, mode="clip")
+    return fit(X, y, weights=weights, **options)
 
 
 def _predicted(fit: Fit, X: Any) -> Any:

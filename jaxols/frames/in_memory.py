@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,16 +17,20 @@ from jaxols.core.backend import Job
 from jaxols.core.ranges import Layout
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.tables import Columns
-from jaxols.estimators import groups
-from jaxols.frames import results
+from jaxols.estimators import durations, groups, periods
+from jaxols.frames import calendar, results
+from jaxols.frames.calendar import Calendar
 from jaxols.frames.design import Data, Design
+from jaxols.frames.factors import Shift, Value
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.output import with_columns
 from jaxols.frames.results import Results
+from jaxols.frames.serial import Serial
+from jaxols.frames.shifts import Shifts
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
-from jaxols.inference.covariance import Cluster, Kind
+from jaxols.inference.covariance import HAC, Cluster, DriscollKraay, Kind
 from jaxols.jobs import checks
 from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
@@ -53,15 +58,19 @@ class TableResults(Results):
         if not len(table):
             raise ValueError("The table has no rows.")
         ids, key_rows = table.groups(options.by)
-        layout = _layout(table, ids, len(key_rows), options)
-        data = design.evaluate(table, formula.factors, options.weights, functools.partial(results.group_rows, layout))
+        self._options, layout = options, results.layout_of(table, ids, len(key_rows), options)
+        self._find_calendar = functools.partial(_calendar, table, options, ids, layout)
+        self._operands: dict[Hashable, Value] = {}
+        shifts = self._first_shifts(formula, frame, table) if formula.shifted else None
+        each = functools.partial(results.group_rows, layout)
+        data = design.evaluate(table, formula.factors, options.weights, each, shifts)
         design.levels = design.observed_levels(data)
         X = design.columns(data, len(key_rows))
-        self._design, self._options, self._rows = design, options, Arranged(table, ids, layout, key_rows, data, X)
+        self._design, self._rows = design, Arranged(table, ids, layout, key_rows, data, X)
         # Later changes to the user's frame must not reach this one.
         is_pandas = frame.implementation.is_pandas()
         self._source = nw.from_native(frame.to_native().copy(deep=False)) if is_pandas else frame
-        kind, ridge = _covariance(table, options), inputs.as_penalties(options.ridge)
+        kind, ridge = self._covariance(), inputs.as_penalties(options.ridge)
         with inputs.Scope(FLOAT64):
             solutions = [self._solve(data.rows(X, name), kind) for name in formula.responses]
         fits = results.stacked([Fit.of(solution, formula.intercept, kind, ridge) for solution in solutions])
@@ -81,13 +90,93 @@ class TableResults(Results):
             each.append(dispatch.run(Job(checks.verify, (self._plan, np.float64)), operands, 0, FLOAT64))
         return jax.tree.map(lambda *parts: np.stack(parts, 1).reshape(self.fit.shape + parts[0].shape[1:])[()], *each)
 
+    def fama_macbeth(self, lags: int = 0, level: float = 0.95) -> Any:
+        formula, options = self._design.formula, self._options
+        if not formula.shifted or len(options.by) != 1 or options.has_windows:
+            return super().fama_macbeth(lags, level)
+        if set(options.entity) <= set(options.by):
+            raise ValueError(
+                f"Under Fama-MacBeth, by is the period, so {formula.shifted[0]} has no entity to follow. "
+                "Name the column of firms or the like with entity=."
+            )
+        own = self if options.time else TableResults(formula, self._source, options._replace(time=options.by[0]))
+        return Results.fama_macbeth(own, lags, level)
+
+    @functools.cached_property
+    def _calendar(self) -> Calendar:
+        return self._find_calendar()
+
+    def _first_shifts(self, formula: Formula, frame: Any, table: Table) -> Shifts:
+        options, name = self._options, formula.shifted[0]
+        has_levels = getattr(nw.maybe_get_index(frame), "nlevels", 1) > 1
+        if not (options.entity or options.by) and (has_levels or options.clusters):
+            raise ValueError(
+                f"The rows have {'several index levels' if has_levels else 'clusters'}, as a panel's do, so {name} "
+                "might take another entity's value. Name the column of firms or the like with entity= (or --entity); "
+                "for a single series, name a constant column."
+            )
+        self._calendar.refuse_repeats(name, table, options)
+        shifts = Shifts(self._calendar, len(table))
+        self._operands = shifts.operands
+        return shifts
+
+    def _shifts(self, new: Table) -> Shift:
+        options, old = self._options, self._rows.table
+        names, (ids, rows) = options.entity or options.by, calendar.entities(new, options)
+        if options.time is None or not len(new):  # nothing then says that the new rows follow the old
+            return Shifts(Calendar.counting_rows(np.argsort(ids, kind="stable"), ids), len(new))
+        old_ids, old_rows = old.groups(names)
+        known = results.positions(new.frame[rows], old.frame[old_rows], names) if names else np.zeros(1, int)
+        known = np.where(known < 0, len(old_rows) + np.arange(len(known)), known)
+        both = Calendar.continuing(options, old, new, old_ids, known[ids])
+        both.refuse_repeats(self._design.formula.shifted[0], new, options)
+        return Shifts(both, len(new), self._operands)
+
+    def _covariance(self) -> Kind | None:
+        table, options = self._rows.table, self._options
+        if isinstance(cov := options.cov, DriscollKraay):
+            return Kind(f"Driscoll-Kraay (clustered by time), lags={cov.lags}", lags=int(cov.lags), sums_times=True)
+        check_clusters(table, options, self._rows.data, self._design.formula)
+        ids = [table.groups([name]).ids for name in options.clusters]
+        return covariance.resolve(Cluster(*ids) if ids else cov, (), len(table))
+
+    def _serial(self, kind: Kind | None) -> Serial | None:
+        """Unless the errors need no calendar."""
+        options, (table, ids, layout, *_) = self._options, self._rows
+        if kind is None or not isinstance(options.cov, HAC | DriscollKraay) or not (options.time or options.entity):
+            return None
+        rows, is_new_time = calendar.in_order(layout), None
+        if kind.sums_times and options.time:
+            is_new_time = periods.is_new(table.times(options.time)[rows])
+        else:
+            self._calendar.refuse_repeats("HAC", table, options)
+        serial = Serial(kind, self._calendar, rows, self._calendar.places(rows), ids[rows], is_new_time)
+        return serial if serial.is_needed() else None
+
+    def _calendar_notes(self) -> list[str]:
+        options, formula, rows = self._options, self._design.formula, self._rows
+        counts_periods = any(
+            durations.in_periods(a) or durations.in_months(a) for a in (options.window, options.halflife)
+        )
+        if not options.time or not (formula.shifted or counts_periods or isinstance(options.cov, HAC | DriscollKraay)):
+            return []
+        lost = 0
+        if formula.shifted:
+            each = functools.partial(results.group_rows, rows.layout)
+            shifts = Shifts(self._calendar.without_gaps(), len(rows.table))
+            closed = Design(formula).evaluate(rows.table, formula.factors, options.weights, each, shifts)
+            lost = int(np.sum(closed.usable(formula) & ~rows.data.usable(formula)))
+        return [f"{self._calendar.describe()}. Gaps cost {lost:,} {'row' if lost == 1 else 'rows'}."]
+
     @property
     def _plan(self) -> Plan:
         return Plan.of(self._design.formula.intercept, FLOAT64, self._rows.X.dtype)
 
     def _solve(self, rows: Rows, kind: Kind | None) -> Solution:
         ridge = inputs.as_penalties(self._options.ridge, (1,))
-        return groups.solve(rows, self._rows.layout, self._rows.ids, self._plan, kind, ridge)
+        layout, serial = self._rows.layout, self._serial(kind)
+        solution = groups.solve(rows, layout, self._rows.ids, self._plan, None if serial else kind, ridge)
+        return serial.of_groups(solution, Groups(rows, layout), self._plan) if serial else solution
 
     def _to_verify(self, rows: Rows) -> Any:
         return Groups(rows, self._rows.layout)
@@ -109,34 +198,17 @@ class TableResults(Results):
         return self._rows.data.left_out(self._design.formula)
 
 
-def check_clusters(table: Table, options: Options) -> None:
+def check_clusters(table: Table, options: Options, data: Data, formula: Formula) -> None:
     for name in options.clusters:
-        if table.missing(name).any():
+        if (absent := table.missing(name)).any() and (absent & data.usable(formula)).any():
             raise ValueError(
                 f"The cluster column {name!r} has missing values. Give those rows a cluster, or leave them out."
             )
 
 
-def _covariance(table: Table, options: Options) -> Kind | None:
-    check_clusters(table, options)
-    ids = [table.groups([name]).ids for name in options.clusters]
-    return covariance.resolve(Cluster(*ids) if ids else options.cov, (), len(table))
-
-
-def _layout(table: Table, ids: np.ndarray, count: int, options: Options) -> Layout:
-    """Rows with equal times keep their order."""
-    layout = layouts.of_ids(ids, count, options.has_windows or options.time is not None)
-    if options.time is None:
-        return layout
-    times = table.times(options.time)
-    if (absent := times != times).any():
-        raise ValueError(
-            f"The time column {options.time!r} has no value in row {absent.argmax()}. Leave such rows out."
-        )
-    ordered = times if layout.order is None else times[layout.order]
-    goes_back = ordered[1:] < ordered[:-1]
-    goes_back[layout.start[1:] - 1] = False
-    if not goes_back.any():
-        return layout
-    by_time = np.argsort(times, kind="stable")
-    return layout._replace(order=by_time[layouts.sorted_by(ids[by_time], count).order])
+def _calendar(table: Table, options: Options, ids: np.ndarray, layout: Layout) -> Calendar:
+    """From the groups, which are the entities by default."""
+    if options.entity not in ((), options.by):
+        ids, rows = calendar.entities(table, options)
+        layout = calendar.arranged(ids, len(rows), None if options.time is None else table.times(options.time))
+    return Calendar.of(table, options, ids, layouts.in_order(layout))

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxols.arrays import inputs
 from jaxols.estimators.extent import Extent
+from jaxols.frames.storage import name_of
 from jaxols.inference import covariance
-from jaxols.inference.covariance import Cluster, Covariance
+from jaxols.inference.covariance import Cluster, Covariance, DriscollKraay
 
 
 class Options(NamedTuple):
@@ -22,24 +23,25 @@ class Options(NamedTuple):
     min_obs: int | None
     ridge: Any
     full: bool
+    entity: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, by: Any, *others: Any) -> Options:
-        options = cls(() if by is None else tuple(by) if isinstance(by, list | tuple) else (by,), *others)
-        named = {"by": options.by, "weights": [options.weights], "time": [options.time], "Cluster": options.clusters}
-        for option, names in named.items():
-            for name in names:
-                if name is not None and not isinstance(name, str):
-                    raise TypeError(f"With ols, {option} takes the name of a column, not {type(name).__name__}.")
-        if not options.clusters:
-            covariance.resolve(options.cov, (), 0)
+    def of(cls, *given: Any, **named: Any) -> Options:
+        options = cls(*given, **named)
+        cov = options.cov
+        options = options._replace(
+            by=_names("by", options.by),
+            entity=_names("entity", options.entity),
+            weights=_name("weights", options.weights),
+            time=_name("time", options.time),
+            cov=Cluster(_name("Cluster", cov.ids), _name("Cluster", cov.ids2)) if isinstance(cov, Cluster) else cov,
+        )
+        if not options.clusters and not (isinstance(cov, DriscollKraay) and options.time is not None):
+            covariance.resolve(cov, (), 0)
         if np.ndim(inputs.as_penalties(options.ridge)):
             raise ValueError("With ols, ridge must be one number.")
-        if options.has_windows:
-            options.extent(1)
-        elif options.min_obs is not None:
-            raise ValueError("min_obs is for windows. Pass window or halflife too.")
-        return options._replace(by=tuple(dict.fromkeys(options.by)))
+        options.extent(1)
+        return options
 
     @property
     def clusters(self) -> list[str]:
@@ -51,8 +53,21 @@ class Options(NamedTuple):
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in (*self.by, self.weights, self.time, *self.clusters) if name is not None]
+        names = *self.by, *self.entity, self.weights, self.time, *self.clusters
+        return [name for name in names if name is not None]
 
     def extent(self, k: int) -> Extent:
         """A number counts rows, even where there are times."""
         return Extent.of(self.window, self.halflife, self.min_obs, k, numbers_count_rows=True)
+
+
+def _name(option: str, label: Any) -> Any:
+    parts = label if isinstance(label, tuple) else [label]
+    if label is not None and not all(isinstance(a, str | int | np.integer) and not isinstance(a, bool) for a in parts):
+        raise TypeError(f"With ols, {option} takes the name of a column, not {type(label).__name__}.")
+    return None if label is None else name_of(label)
+
+
+def _names(option: str, labels: Any) -> tuple[str, ...]:
+    labels = labels if isinstance(labels, list | tuple) else [labels]
+    return tuple(dict.fromkeys(_name(option, label) for label in labels if label is not None))

@@ -27,7 +27,7 @@ from jaxols.frames.options import Options
 from jaxols.frames.results import Results
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
-from jaxols.inference.covariance import HAC, Kind
+from jaxols.inference.covariance import HAC, DriscollKraay, Kind
 from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
 from jaxols.verification import Verification
@@ -54,6 +54,7 @@ def obstacle(formula: Formula, options: Options) -> str | None:
     found = {
         "a window": options.has_windows,
         "HAC": isinstance(options.cov, HAC),
+        "DriscollKraay": isinstance(options.cov, DriscollKraay),
         "two-way clustering": len(options.clusters) > 1,
     }
     return next(iter(learners + [name for name, is_used in found.items() if is_used]), None)
@@ -199,7 +200,7 @@ def _scores(design: Design, options: Options, fitted: Keyed, kind: Kind, part: A
     table, data = _read(design, options, part)
     if not len(table):
         return None
-    in_memory.check_clusters(table, options)
+    in_memory.check_clusters(table, options, data, design.formula)
     names = list(dict.fromkeys([*options.by, *options.clusters]))
     ids, rows = table.groups(names)
     keys, X, layout = table.select(names)[rows] if names else None, design.columns(data), layouts.of_ids(ids, len(rows))

@@ -6,6 +6,7 @@ import abc
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,11 +14,15 @@ import narwhals as nw
 import numpy as np
 
 from jaxols.backends import layouts
+from jaxols.core.backend import where_wanted
 from jaxols.core.ranges import Layout
 from jaxols.core.tables import Columns
+from jaxols.estimators import periods
 from jaxols.estimators.fama_macbeth import averaged
+from jaxols.frames import calendar
 from jaxols.frames import table as tables
 from jaxols.frames.design import Design
+from jaxols.frames.factors import Shift
 from jaxols.frames.options import Options
 from jaxols.frames.output import with_columns
 from jaxols.frames.table import Frame, Table
@@ -25,7 +30,7 @@ from jaxols.inference import prediction
 from jaxols.inference.covariance import HAC
 from jaxols.jobs import rowwise
 from jaxols.result import Fit
-from jaxols.solve.solution import Status
+from jaxols.solve.solution import Solution, Status, fields
 from jaxols.summary import Summary, printable, status_counts
 from jaxols.verification import Verification
 
@@ -37,6 +42,8 @@ class Results(abc.ABC):
 
     def __init__(self, design: Design, options: Options, fits: Fit, backend: Any) -> None:
         """fits has the batch shape (fits, responses)."""
+        if options.min_obs and not options.has_windows:
+            fits = replace(fits, _solved=_blank_below(fits._solution, options.min_obs))
         self._design, self._options, self._fits, self._backend = design, options, fits, backend
 
     @property
@@ -88,9 +95,13 @@ class Results(abc.ABC):
             raise ValueError(
                 "Fama-MacBeth averages one fit for each period. Pass the period's column as by, and no window."
             )
-        has_period = ~Table(self._keys, self._options.by).missing(self._options.by[0])
-        periods = jax.tree.map(lambda a: a[has_period].swapaxes(0, 1), self._fits)
-        means = averaged(periods, HAC(lags))
+        cov, name = HAC(lags), self._options.by[0]
+        rows = np.flatnonzero(~Table(self._keys, [name]).missing(name))
+        slots = np.arange(len(rows))
+        if lags and len(rows):
+            order, steps = calendar.of_keys(Table(self._keys[rows], [name]), name)  # type: ignore[index]
+            rows, slots = rows[order], periods.slots(steps, lags)
+        means = averaged(jax.tree.map(lambda a: a[rows].swapaxes(0, 1), self._fits), cov, slots)
         figures = term_figures(means, level) | {"nperiods": means.nperiods}
         return self._table(figures, per_term=True, keyed=False)
 
@@ -108,7 +119,9 @@ class Results(abc.ABC):
                 listed = ", ".join(f"{count:,} {printable(reason)}" for reason, count in reasons.items())
                 notes.append(f"{prefix}{total:,} {'row was' if total == 1 else 'rows were'} left out: {listed}.")
             notes += part.notes
-        return Summary(heading, [part.table[0], *rows], list(dict.fromkeys(notes)))
+        if self._options.min_obs and not self._options.has_windows:
+            notes = [note.replace("than coefficients", "than coefficients, or than min_obs") for note in notes]
+        return Summary(heading, [part.table[0], *rows], [*self._calendar_notes(), *dict.fromkeys(notes)])
 
     def to_xarray(self, level: float = 0.95) -> Any:
         """Of a Dataset: the figures of `tidy` and `glance` as variables, over its other dimensions and term."""
@@ -124,6 +137,13 @@ class Results(abc.ABC):
 
     @abc.abstractmethod
     def _left_out(self) -> Counter[tuple[str, str]]: ...
+
+    def _calendar_notes(self) -> list[str]:
+        return []
+
+    def _shifts(self, new: Table) -> Shift | None:
+        """For new rows."""
+        return None
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -160,13 +180,18 @@ class Results(abc.ABC):
         frame, formula, (keys, fits) = tables.wrapped(new), self._design.formula, self._latest()
         is_lazy, names = isinstance(frame, nw.LazyFrame), formula.regressors + list(formula.responses) * residuals
         frame = frame.collect() if is_lazy else frame
-        table = Table(frame, [*formula.columns(names), *self._options.by])
-        (ids, rows), by = table.groups(self._options.by), self._options.by
-        layout, matches = (
-            layouts.of_ids(ids, len(rows)),
-            positions(table.frame[rows], keys, by) if by else np.zeros(1, int),
+        options, by, has_shifts = self._options, self._options.by, bool(set(names) & set(formula.shifted))
+        is_by_group = not all(formula.factors[name].is_row_by_row for name in names)
+        has_time = options.time is not None and (
+            has_shifts or (is_by_group and options.time in tables.column_names(frame))
         )
-        data = self._design.evaluate(table, names, groups=functools.partial(group_rows, layout, matches))
+        options = options._replace(time=options.time if has_time else None, entity=options.entity if has_shifts else ())
+        table = Table(frame, [*formula.columns(names), *by, *options.entity, *filter(None, [options.time])])
+        self._design.check_kinds(table, table.frame.columns)
+        ids, rows = table.groups(by)
+        matches = positions(table.frame[rows], keys, by) if by else np.zeros(1, int)
+        each = functools.partial(group_rows, layout_of(table, ids, len(rows), options), matches)
+        data = self._design.evaluate(table, names, groups=each, shift=self._shifts(table) if has_shifts else None)
         X = self._design.columns(data) if len(table) and (matches >= 0).any() else None
         fitted = [
             np.full(len(table), np.nan) if X is None else predictions(fits[:, i], X, matches[ids])
@@ -202,6 +227,23 @@ def positions(rows: Frame | None, keys: Frame | None, by: Sequence[str]) -> np.n
     """Where the keys of these rows stand among the keys, or -1."""
     known = {key: i for i, key in enumerate(Table(keys, by).labels(by))}
     return np.array([known.get(key, -1) for key in Table(rows, by).labels(by)], int)
+
+
+def layout_of(table: Table, ids: np.ndarray, count: int, options: Options) -> Layout:
+    if options.time is None or not len(table):
+        return layouts.of_ids(ids, count, options.has_windows or bool(options.entity))
+    return calendar.arranged(ids, count, calendar.times_of(table, options.time))
+
+
+def _blank_below(solution: Solution, min_obs: int) -> Solution:
+    """With fits of fewer rows as the solver leaves those that have too few."""
+    blanks = dict.fromkeys(["coef", "stderr", "r2", "cond"], np.nan) | {"status": Status.TOO_FEW_ROWS.value}
+    blanks |= dict.fromkeys(
+        ["rank", "kept", "residual_norm", "total_norm", "shifted_coef", "effective_df", "test_df"], 0
+    )
+    old = {name: a for name, a in fields(solution).items() if name in blanks}
+    new = {name: np.full_like(a, blanks[name]) for name, a in old.items()}
+    return solution._replace(**where_wanted(np, solution.nobs < min_obs, new, old))
 
 
 def group_rows(layout: Layout, numbers: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:

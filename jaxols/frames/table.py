@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -95,7 +96,7 @@ class Table:
         if self.is_text(name):
             return pd.Categorical.from_codes(*self.categories(name), ordered=True)
         if series.dtype.is_temporal():
-            dates, zone = pd.Series(self.times(name)), getattr(series.dtype, "time_zone", None)
+            dates, zone = pd.Series(self.times(name)), self.zone(name)
             return dates.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else dates
         if series.dtype.is_integer():
             return (series.fill_null(0) if series.null_count() else series).to_numpy()
@@ -144,14 +145,17 @@ class Table:
         return values if values.dtype.kind == "f" else values.astype(float)
 
     def times(self, name: str) -> np.ndarray:
-        """Numbers, or NumPy's dates or durations. A time of day counts from midnight. Text must be ISO dates."""
+        """Numbers, or NumPy's dates or durations. A time of day counts from midnight. Text is ISO or 2024Q1."""
         series = self.frame[name]
         if self.is_text(name):
             ids, labels = self.categories(name)
-            if all(isinstance(label, str) and label[4:5] == "-" for label in labels):
-                with contextlib.suppress(ValueError):
-                    return np.array([*labels, "NaT"], "datetime64")[ids]
-            raise ValueError(f"The column {name!r} holds labels such as {labels[0]!r}. Convert it to dates or numbers.")
+            if (found := as_times(labels)) is not None:
+                absent = np.datetime64("NaT", "D") if found.dtype.kind == "M" else np.nan
+                return found[ids] if (ids >= 0).all() else np.append(found, absent)[ids]
+            raise ValueError(
+                f"The column {name!r} holds labels such as {labels[0]!r}, which have no order in time. "
+                "Convert it to dates or numbers."
+            )
         if series.dtype == nw.Time or (series.dtype in (nw.Datetime, nw.Duration) and storage.is_arrow(series)):
             return storage.times(storage.to_arrow(series))
         if series.dtype.is_temporal():
@@ -159,6 +163,9 @@ class Table:
                 (series.cast(nw.Datetime("ms")) if series.dtype == nw.Date else series).to_numpy()
             )
         return series.to_numpy() if series.dtype.is_integer() and not series.null_count() else self.numbers(name)
+
+    def zone(self, name: str) -> str | None:
+        return getattr(self.frame[name].dtype, "time_zone", None)
 
     def missing(self, name: str) -> Bool[np.ndarray, " n"]:
         series = self.frame[name]
@@ -187,6 +194,21 @@ class Table:
 def _by_position(frame: Any, names: Sequence[str]) -> Any:
     """These columns, or else the first. polars would take some names for patterns."""
     return frame.select(nw.nth(list(map(frame.collect_schema().names().index, names)) or [0]))
+
+
+def as_times(labels: list) -> np.ndarray | None:
+    """Of the levels of a category."""
+
+    def as_month(quarter: re.Match) -> str:
+        return f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
+
+    with contextlib.suppress(TypeError, ValueError):
+        if labels and not any(isinstance(label, str) for label in labels):
+            return durations.as_times(labels)
+        labels = [re.sub(r"^(\d{4})[- ]?[Qq]([1-4])$", as_month, label) for label in labels]
+        if all(label[4:5] == "-" for label in labels):
+            return np.array(labels, "datetime64" if labels else "M8[D]")
+    return None
 
 
 def _is_number(series: nw.Series) -> bool:

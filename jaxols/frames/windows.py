@@ -9,15 +9,18 @@ import numpy as np
 
 from jaxols.arrays import inputs
 from jaxols.core.rows import Rows
-from jaxols.estimators import rolling
-from jaxols.estimators.extent import Calendar
+from jaxols.estimators import rolling, ties
+from jaxols.estimators.extent import Placement
+from jaxols.estimators.periods import Periods
+from jaxols.frames import calendar
 from jaxols.frames.formula import Formula
 from jaxols.frames.in_memory import FLOAT64, TableResults
 from jaxols.frames.options import Options
 from jaxols.frames.table import Frame
 from jaxols.inference.covariance import Kind
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution
+from jaxols.solve.solution import Solution, slim
+from jaxols.verification import Verification
 
 
 def fit_table(formula: Formula, frame: Any, options: Options) -> TableResults:
@@ -28,16 +31,34 @@ def fit_table(formula: Formula, frame: Any, options: Options) -> TableResults:
 
 
 class WindowResults(TableResults):
+    def verify(self) -> Verification:
+        found, own = super().verify(), self._own_window
+        return found if own is None else ties.taken(found, own)
+
     def _solve(self, rows: Rows, kind: Kind | None) -> Solution:
-        options = self._options
+        options, placement, serial = self._options, self._placement, self._serial(kind)
         extent, ridge = options.extent(len(self.terms)), inputs.as_penalties(options.ridge)
-        solution = rolling.solve(rows, extent, self._calendar, self._plan, kind, ridge, options.full)
+        if serial is None:
+            solution = rolling.solve(rows, extent, placement, self._plan, kind, ridge, options.full)
+        else:
+            placement.check_readable(f"A robust covariance ({serial.kind.name})")
+            solution = rolling.solve(rows, extent, placement, self._plan, None, ridge, True)
+            own = np.arange(len(rows.y), dtype=np.int32) if self._own_window is None else self._own_window
+            last, which = np.unique(own, return_inverse=True)
+            robust = serial.of_windows(ties.taken(solution, last), placement.windows(rows, 1, None), self._plan, last)
+            solution = ties.taken(robust, which)._replace(fitted=solution.fitted, forecast=solution.forecast)
+            solution = solution if options.full else slim(solution)
         solution.forecast[self._rows.layout.start] = np.nan  # type: ignore[index]  # the window before is another group's
         return solution
 
     def _to_verify(self, rows: Rows) -> Any:
-        self._calendar.check_readable("verify")
-        return self._calendar.windows(rows, 1, None)
+        self._placement.check_readable("verify")
+        return self._placement.windows(rows, 1, None)
+
+    @property
+    def _own_window(self) -> np.ndarray | None:
+        """The row in which each row's window ends, if some are shared."""
+        return self._placement.ties and self._placement.ties.own
 
     def _fitted(self, fits: Fit) -> np.ndarray:
         return self._unordered(fits.fitted)
@@ -64,13 +85,16 @@ class WindowResults(TableResults):
         return super()._keys, self._fits[self._rows.layout.start + self._rows.layout.length - 1]
 
     @functools.cached_property
-    def _calendar(self) -> Calendar:
+    def _placement(self) -> Placement:
         table, layout, time, extent = self._rows.table, self._rows.layout, self._options.time, self._options.extent(1)
-        times = None
-        if extent.needs_times:
-            if time is None:
+        if time is None:
+            if extent.needs_times:
                 raise ValueError("A window or halflife that is a duration needs time, the name of the column of dates.")
-            times = table.times(time) if layout.order is None else table.times(time)[layout.order]
-            if times.dtype.kind not in "mM":
-                raise ValueError(f"A duration needs dates, but {time!r} holds numbers. Write dates as in 2024-01-31.")
-        return extent.calendar(times, len(table), 0, FLOAT64, layout)
+            return extent.placed(None, len(table), 0, FLOAT64, groups=layout)
+        times = table.times(time) if layout.order is None else table.times(time)[layout.order]
+        return extent.placed(times, len(table), 0, FLOAT64, table.zone(time), layout, self._periods)
+
+    def _periods(self) -> Periods:
+        """In the windows' order."""
+        assert self._calendar.periods is not None
+        return self._calendar.periods.take(self._calendar.places(calendar.in_order(self._rows.layout)))

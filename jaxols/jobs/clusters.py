@@ -46,9 +46,14 @@ def meat(backend: Backend, plan: Plan, solution: Solution, members: Members, key
     if places is not None:
         layout = layout._replace(order=places if layout.order is None else Table.of(places, ndim)[layout.order])
 
-    each = Ranges.of(series, layout)._replace(now=now)
-    totals = backend.run(_TOTAL, plan, each, (tabled(solution, ndim), owner), Batch((*batch, bound), p))
-    return Meat(*backend.run(_SQUARES, plan, Ranges.of(Series.of(totals), of_fits), None, Batch((*batch, count), p)))
+    each = totals(backend, plan, solution, Ranges.of(series, layout)._replace(now=now), owner, (*batch, bound))
+    return Meat(*backend.run(_SQUARES, plan, Ranges.of(each, of_fits), None, Batch((*batch, count), p)))
+
+
+def totals(backend: Backend, plan: Plan, solution: Solution, each: Ranges, owner: Array, shape: tuple) -> Series:
+    """A row for each range, which belongs to the fit at its owner: X is its total score, and y counts its rows."""
+    given = tabled(solution, len(shape) - 1), owner
+    return Series.of(backend.run(_TOTAL, plan, each, given, Batch(shape, each.series.columns)))
 
 
 def _numbered(backend: Backend, keys: list[Key]) -> tuple[Array, int]:
@@ -85,5 +90,5 @@ def _as_summed(plan: Plan, totals: Any, *_: Any) -> Any:
     return totals
 
 
-_TOTAL = Pass(_bread, _scores, _as_summed)  # gives a row for each cluster: its total, and how many rows it has
+_TOTAL = Pass(_bread, _scores, _as_summed)
 _SQUARES = Pass(nothing, _squares, _as_summed)

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
 from jaxols.core.backend import Backend, Batch, take
-from jaxols.core.matrices import dot, position
+from jaxols.core.matrices import dot, nonzero, position
 from jaxols.core.passes import Pass, Products, Total, nothing
-from jaxols.core.ranges import Ranges, Series
+from jaxols.core.ranges import Layout, Ranges, Series
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.tables import entries, map_batched, tabled
 from jaxols.inference.covariance import Kind
@@ -23,7 +24,7 @@ from jaxols.inference.sandwich import Bread, Meat, running_totals, score, with_m
 from jaxols.jobs import clusters
 from jaxols.jobs.groups import Groups, within
 from jaxols.jobs.windows import Shape, Windows, every_window
-from jaxols.solve.solution import Fields, Solution
+from jaxols.solve.solution import Fields, Solution, residual_df, sample_size
 
 _RUNS = 32  # at least, in one item of a Source, so that few scores are computed twice
 
@@ -35,6 +36,15 @@ class Scores(NamedTuple):
     squares: Float[Array, "*batch k k"] | None  # None for those of one cluster
     rows: Int[Array, "*batch"]
     without_residual: Int[Array, "*batch"]
+
+
+class Slots(NamedTuple):
+    """Each fit's periods, one after another. A slot holds one row or none or, for Driscoll-Kraay, a range of rows."""
+
+    of_fits: Layout
+    of_slots: Layout | None = None
+    owners: Int[Any, " slots"] | None = None
+    now: Int[Any, " fits"] | None = None  # of windows
 
 
 def of_series(backend: Backend, plan: Plan, operands: tuple[Solution, Rows, Kind], ndim: int) -> Fields:
@@ -84,6 +94,19 @@ def of_windows(backend: Backend, shape: Shape, operands: tuple[Solution, Windows
     return jax.tree.map(lambda a: a.reshape(batch.shape + a.shape[1:]), changed)
 
 
+def of_slots(
+    backend: Backend, options: tuple[Plan, int | None], operands: tuple[Solution, Groups | Windows, Kind, Slots], _: int
+) -> Fields:
+    """Of one series. The options are the plan, and the most slots of any fit if fits share some."""
+    (solution, data, kind, slots), plan = operands, backend.working(options[0])
+    series = Series.of(data.rows) if isinstance(data, Groups) else data.reach(plan).series
+    batch, now = Batch(solution.status.shape, series.columns, most=options[1]), slots.now
+    if slots.of_slots is not None and slots.owners is not None:
+        each = Ranges.of(series, slots.of_slots)._replace(now=None if now is None else now[slots.owners])
+        series, now = clusters.totals(backend, plan, solution, each, slots.owners, slots.owners.shape), None
+    return _of_ranges(backend, plan, kind, solution, Ranges.of(series, slots.of_fits)._replace(now=now), batch)
+
+
 def of_part(backend: Backend, plan: Plan, operands: tuple[Solution, Rows | Groups, Kind], ndim: int) -> Scores:
     solution, rows, kind = operands
     source, batch = rows.ranges() if isinstance(rows, Groups) else (rows, Batch(solution.status.shape, rows.shape[2]))
@@ -104,7 +127,7 @@ def _clustered(backend: Backend, plan: Plan, kind: Kind, solution: Solution, mem
 
 
 def _of_ranges(backend: Backend, plan: Plan, kind: Kind, solution: Solution, ranges: Ranges, batch: Batch) -> Fields:
-    if not kind.lags:
+    if not kind.lags and not kind.sums_times:
         return backend.run(_single_rows(kind), plan, ranges, solution, batch)
     longest = backend.bound(ranges.length.max(), batch.most or ranges.capacity)
     runs = _Runs(ranges, min(kind.lags + 1, 1 << max(longest, _RUNS).bit_length()))
@@ -171,14 +194,21 @@ def _in_runs(kind: Kind, span: int) -> Pass:
     """With a span of lags + 1, these are Bartlett's weights. Longer runs than the data hold all of it several times."""
 
     def terms(plan: Plan, rows: Rows, bread: Bread) -> Any:
-        scores = jax.vmap(lambda row: score(plan, 0, row, bread).value)(rows)
+        if kind.sums_times:  # the rows are totals of scores already
+            scores = jnp.where(rows.present[:, None], rows.X, 0)  # type: ignore[index]
+            times = Total((rows.present & (rows.y > 0))[span - 1 :].astype(np.int32).sum(dtype=np.int32))  # type: ignore[operator]
+        else:
+            scores, times = jax.vmap(lambda row: score(plan, 0, row, bread).value)(rows), None
         totals = running_totals(scores, span)
-        return Total(dot(totals.T, totals)), Total(scores[span - 1 :].sum(0)) if span <= kind.lags else None
+        return Total(dot(totals.T, totals)), Total(scores[span - 1 :].sum(0)) if span <= kind.lags else None, times
 
     def finish(plan: Plan, totals: Any, bread: Bread, solution: Solution) -> Fields:
-        squares, whole = totals
+        squares, whole, times = totals
         squares = squares if whole is None else squares + (kind.lags + 1 - span) * whole[:, None] * whole
-        return with_meat(plan, kind, solution, [Meat(squares / (kind.lags + 1))])
+        if times is not None:  # t has the degrees of freedom of clusters, but there is not their factor
+            count = jnp.maximum(times, 1).astype(squares.dtype)
+            squares *= (count - 1) / count * residual_df(solution) / nonzero(sample_size(solution) - 1)
+        return with_meat(plan, kind, solution, [Meat(squares / (kind.lags + 1), times)])
 
     return Pass(_bread, terms, finish)
 

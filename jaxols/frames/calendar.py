@@ -1,0 +1,161 @@
+"""Each row's entity and period: the one calendar of lags, serial covariances and windows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import narwhals as nw
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxols.backends import layouts
+from jaxols.core.ranges import Layout
+from jaxols.estimators import durations, periods
+from jaxols.estimators.periods import Periods
+from jaxols.frames.keys import Groups
+from jaxols.frames.options import Options
+from jaxols.frames.table import Table
+
+
+class Calendar(NamedTuple):
+    """The rows in the order of their entity and time. The other arrays are in that order too."""
+
+    order: Int[np.ndarray, " n"]
+    steps: Float[np.ndarray, " n"]  # periods since the entity's row before; inf if it has none
+    periods: Periods | None = None  # None without times
+
+    @classmethod
+    def counting_rows(cls, order: np.ndarray, entity: np.ndarray) -> Calendar:
+        return cls(order, np.where(periods.is_new(entity[order]), np.inf, 1))
+
+    @classmethod
+    def of(cls, table: Table, options: Options, entity: np.ndarray, layout: Layout) -> Calendar:
+        """The layout is that of the entities, from `arranged`."""
+        order = in_order(layout)
+        if options.time is None:
+            return cls.counting_rows(order, entity)
+        times = table.times(options.time)[order]
+        found = periods.find(durations.local(times, table.zone(options.time)), entity[order], bool(options.entity))
+        return cls(order, _elapsed(found, times), found)
+
+    @classmethod
+    def of_cells(cls, times: np.ndarray, count: int) -> Calendar:
+        """Of so many series with these times, one after another."""
+        order = np.argsort(times, kind="stable")
+        if not len(times):
+            return cls.counting_rows(order, order)
+        found = periods.find(times[order], np.zeros(len(times)), True).take(np.tile(np.arange(len(times)), count))
+        if (found.steps == 0).any():
+            raise ValueError(
+                "Lags and HAC need one step for each time, but a time repeats along dim. Remove the duplicates."
+            )
+        return cls((len(times) * np.arange(count)[:, None] + order).ravel(), found.steps, found)
+
+    @classmethod
+    def continuing(
+        cls, options: Options, old: Table, new: Table, old_entity: np.ndarray, new_entity: np.ndarray
+    ) -> Calendar:
+        """Of the new rows followed by the old, with the period of the old. A new row replaces the old of its time."""
+        assert options.time is not None
+        times = np.concatenate([times_of(new, options.time), old.times(options.time)])
+        entity = np.concatenate([new_entity, old_entity])
+        order = in_order(arranged(entity, int(entity.max()) + 1, times))
+        is_old = order >= len(new)
+        is_replaced = is_old & ~periods.is_new(times[order]) & ~periods.is_new(entity[order])
+        order, counted = order[~is_replaced], (is_old | np.roll(is_replaced, -1))[~is_replaced]
+        local = durations.local(times[order], old.zone(options.time))
+        found = periods.find(local, entity[order], bool(options.entity), counted)
+        return cls(order, _elapsed(found, times[order]), found)
+
+    def earlier(self, k: int, n: int) -> Int[np.ndarray, " n"]:
+        """For each of the first n rows, its entity's row k periods before, or -1."""
+        position = np.cumsum(np.minimum(self.steps, abs(k) + 1))
+        wanted, slack = position - k, 0 if self.periods is None else self.periods.slack
+        above = np.searchsorted(position, wanted).clip(max=len(position) - 1)
+        below = (above - 1).clip(0)
+        nearest = np.where(wanted - position[below] < position[above] - wanted, below, above)
+        rows = np.full(max(n, self.order.max(initial=0) + 1), -1)
+        rows[self.order] = np.where(abs(position[nearest] - wanted) <= slack, self.order[nearest], -1)
+        return rows[:n]
+
+    def without_gaps(self) -> Calendar:
+        return Calendar(self.order, np.where(self.steps < np.inf, 1, np.inf))
+
+    def places(self, rows: np.ndarray) -> Int[np.ndarray, " n"]:
+        """Where these rows stand in the order."""
+        places = np.empty(len(self.order), np.intp)
+        places[self.order] = np.arange(len(places))
+        return places[rows]
+
+    def refuse_repeats(self, user: str, table: Table, options: Options) -> None:
+        if (repeats := self.steps == 0).any():
+            assert options.time is not None
+            row = int(self.order[repeats.argmax()])
+            names = options.entity or options.by
+            within = f"each {' and '.join(map(repr, names))}" if names else "the table"
+            raise ValueError(
+                f"{user} needs one row for each time of an entity, but {options.time!r} repeats within {within}: "
+                f"see row {row}, with {table.frame[options.time][row]}. "
+                "Name the columns that tell such rows apart with entity= (or --entity), or remove the duplicates."
+            )
+
+    def describe(self) -> str:
+        assert self.periods is not None
+        unit, length = (a[self.steps == np.inf] for a in (self.periods.unit, self.periods.length))
+        kinds, counts = np.unique(np.c_[unit * (length > 0), length], axis=0, return_counts=True)
+        names = [periods.describe(*kind) if kind[1] else "each time as it occurs" for kind in kinds.tolist()]
+        if len(names) == 1:
+            return f"The period is {names[0]}"
+        listed = [f"{names[i]} in {counts[i]:,}" for i in np.argsort(-counts, kind="stable")]
+        return f"The period differs among the groups: it is {', '.join(listed[:4])}{', ...' * (len(listed) > 4)}"
+
+
+def times_of(table: Table, name: str) -> np.ndarray:
+    times = table.times(name)
+    if (absent := times != times).any():
+        raise ValueError(f"The time column {name!r} has no value in row {absent.argmax()}. Leave such rows out.")
+    return times
+
+
+def of_keys(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The order and the steps of sorted keys that are periods. Text keeps an order only if one was declared."""
+    try:
+        times = table.times(name)
+    except ValueError:
+        declared = table.declared_order(name)
+        if declared is None or (declared == sorted(declared) and not nw.is_ordered_categorical(table.frame[name])):
+            raise
+        times = np.arange(len(table))
+    order = np.argsort(times, kind="stable")
+    return order, periods.find(durations.local(times[order], table.zone(name)), np.zeros(len(order)), True).steps
+
+
+def entities(table: Table, options: Options) -> Groups:
+    for name in options.entity:
+        if name not in options.by and (absent := table.missing(name)).any():
+            raise ValueError(f"The entity column {name!r} has no value in row {absent.argmax()}. Leave such rows out.")
+    return table.groups(options.entity or options.by)
+
+
+def arranged(ids: np.ndarray, count: int, times: np.ndarray | None) -> Layout:
+    """The groups one after another, each in time order. Rows with equal times keep theirs."""
+    layout = layouts.of_ids(ids, count, True)
+    if times is None:
+        return layout
+    ordered = times if layout.order is None else times[layout.order]
+    goes_back = ordered[1:] < ordered[:-1]
+    goes_back[layout.start[1:] - 1] = False
+    if not goes_back.any():
+        return layout
+    by_time = np.argsort(times, kind="stable")
+    return layout._replace(order=by_time[layouts.sorted_by(ids[by_time], count).order])
+
+
+def in_order(layout: Layout) -> Int[np.ndarray, " n"]:
+    """The rows of a layout from `arranged`."""
+    return np.arange(layout.length.sum()) if layout.order is None else layout.order
+
+
+def _elapsed(found: Periods, instants: np.ndarray) -> np.ndarray:
+    """The hour that local clocks show twice is no repeat."""
+    return np.where((found.steps <= 0) & periods.is_new(instants), 1, found.steps)
