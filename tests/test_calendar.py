@@ -27,6 +27,8 @@ REGULAR = {
     "month starts": (MONTHS, "1 month"),
     "month ends": (pd.date_range("2019-06", periods=N, freq="ME"), "1 month"),
     "last trading days": (pd.date_range("2019-06", periods=N, freq="BME"), "1 month"),
+    "around month ends": (MONTHS + pd.to_timedelta(np.resize([2, -4], N), "D"), "1 month"),
+    "years as text": ((1990 + STEPS).astype(str), "1"),
     "zoned": (MONTHS.tz_localize("Europe/Berlin"), "1 month"),
     "text": (MONTHS.strftime("%Y-%m"), "1 month"),
     "quarters of 13 weeks": (pd.date_range("2018-12-29", periods=N, freq="91D"), "1 quarter"),
@@ -89,9 +91,9 @@ def test_a_skipped_period_is_a_gap(panel, name):
     results = ols("y ~ lag(x)", panel, entity="firm", time="t")
     assert_equals(results.fit, smf.ols("y ~ before", panel).fit())
     lost = panel.before.isna().sum() - 5
-    assert f"The period is {period}. Gaps cost {lost} rows." in results.summary().notes
-    alone = ols("y ~ lag(x)", panel, by="firm", time="t").fit[0]
-    assert_equals(alone, smf.ols("y ~ before", panel[panel.firm == "a"]).fit())
+    assert f"The period of t is {period}. Gaps cost {lost} rows." in results.summary().notes
+    alone = ols("y ~ lag(x)", panel, by="firm", time="t").fit[2]  # which has the week 53
+    assert_equals(alone, smf.ols("y ~ before", panel[panel.firm == "c"]).fit())
     for cov in (HAC(3), DriscollKraay(3)):
         found = ols("y ~ x", panel, entity="firm", time="t", weights="w", cov=cov).fit
         assert_allclose(found.stderr, serial_errors(panel, 3, isinstance(cov, DriscollKraay)))
@@ -105,7 +107,7 @@ def test_other_times_count_as_they_occur(panel, name):
     panel["before"] = panel.sort_values("i").groupby("firm").x.shift(2)
     results = ols("y ~ lag(x, 2)", panel, entity="firm", time="t")
     assert_equals(results.fit, smf.ols("y ~ before", panel).fit())
-    assert "The period is each time as it occurs. Gaps cost 0 rows." in results.summary().notes
+    assert "The period of t is each time as it occurs. Gaps cost 0 rows." in results.summary().notes
     own = panel.assign(i=panel.groupby("firm").i.rank())
     assert_allclose(
         ols("y ~ x", panel, entity="firm", time="t", weights="w", cov=HAC(2)).fit.stderr, serial_errors(own, 2)
@@ -346,7 +348,7 @@ def test_the_command(panel, tmp_path):
     panel.assign(month=REGULAR["yyyymm"][0][panel.i.to_numpy()]).to_csv(source := tmp_path / "panel.csv")
     options = ["--entity", "firm", "--time", "month", "--cov", "DK:2", "--out", str(out := tmp_path / "out.csv")]
     run = CliRunner().invoke(app, ["fit", str(source), "y ~ lag(x)", *options])
-    assert "The period is 1 month." in run.output
+    assert "The period of month is 1 month." in run.output
     rows = panel.assign(x=earlier(panel, "x"), w=1.0).dropna()
     assert_allclose(pd.read_csv(out).std_error, serial_errors(rows, 2, True))
 
@@ -367,6 +369,7 @@ def test_the_command(panel, tmp_path):
         ("y ~ x", {"time": "firm", "window": 5}, "no order in time"),
         ("y ~ x", {"time": "month", "window": "60m"}, "minutes.*'60mo'"),
         ("y ~ x", {"time": "month", "halflife": "6m"}, "minutes.*'6mo'"),
+        ("y ~ x", {"time": "code", "window": "60m"}, "minutes.*'60mo'"),
         ("y ~ x", {"time": "month", "window": "0mo"}, "positive"),
         ("y ~ x", {"time": "i", "window": "6mo"}, "needs dates"),
         ("y ~ x", {"time": "year", "window": "90d"}, "needs dates"),
@@ -374,6 +377,7 @@ def test_the_command(panel, tmp_path):
     ],
 )
 def test_bad_calls(panel, formula, options, message):
+    panel["code"] = REGULAR["yyyymm"][0][panel.i.to_numpy()]
     with pytest.raises(ValueError, match=message):
         ols(formula, panel.assign(month=MONTHS[panel.i.to_numpy()], holes=panel.firm.where(panel.i > 0)), **options)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 DAYS_IN_A_MONTH = 365.25 / 12
-_MONTH_SLACK, _WEEK_SLACK = 7.6, 2.5  # days; the first is a week, also after a month of 31 days
+_MONTH_SLACK, _WEEK_SLACK = 8.6, 2.5  # days; the first allows for a week, and for the months' own lengths
 _ROUNDING = 1e-6  # periods
 
 

@@ -58,19 +58,26 @@ class Timeline:
         return self._plain("halflife", span, self._local.reshape(shape) if is_daily else self._times)
 
     def _plain(self, name: str, span: Any, times: Any) -> tuple[Any, Any]:
-        if durations.is_duration(span) and not inputs.is_traced(times):
-            length = durations.as_duration(name, span)
-            times = times if times.dtype.kind in "mM" else self._dates(name, span).reshape(times.shape)
-            if durations.is_bare_minutes(span):
-                apart = np.diff(times.astype(np.result_type(times, f"{times.dtype.kind}8[s]")).ravel())
-                apart = apart[(np.diff(self._head) == 0) & (apart > 0 * _DAY)]
-                if len(apart) and apart.min() >= max(length, _DAY - np.timedelta64(1, "h")):
-                    raise ValueError(
-                        f"{name} is {span!r}, and m means minutes, but the times are a day or more apart. "
-                        f"For months, write '{span}o'."
-                    )
+        if not inputs.is_traced(times):
+            if durations.is_bare_minutes(span) and self._are_days_apart(durations.as_duration(name, span)):
+                raise ValueError(
+                    f"{name} is {span!r}, and m means minutes, but the times are a day or more apart. "
+                    f"For months, write '{span}o'."
+                )
+            if durations.is_duration(span) and times.dtype.kind not in "mM":
+                durations.as_duration(name, span)  # a misspelt one is the likelier cause
+                times = self._dates(name, span).reshape(times.shape)
         times, span = durations.in_one_unit(times, name, span)
         return inputs.to_device(times) if inputs.is_traced(span) else times, span
+
+    def _are_days_apart(self, least: np.timedelta64) -> bool:
+        """Whether successive times are, and at least so far."""
+        if self._times.dtype.kind not in "mM" and (self._periods.unit >= Unit.WEEK).all():
+            return True
+        times = self._local if self._times.dtype.kind in "mM" else self._periods.dates
+        apart = np.diff(times.astype(np.result_type(times, f"{times.dtype.kind}8[s]")))
+        apart = apart[(np.diff(self._head) == 0) & (apart > 0 * _DAY)]
+        return len(apart) > 0 and bool(apart.min() >= max(least, _DAY))
 
     @property
     def _flat(self) -> np.ndarray:

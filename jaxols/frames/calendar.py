@@ -99,15 +99,17 @@ class Calendar(NamedTuple):
                 "Name the columns that tell such rows apart with entity= (or --entity), or remove the duplicates."
             )
 
-    def describe(self) -> str:
+    def describe(self, time: str) -> str:
         assert self.periods is not None
         unit, length = (a[self.steps == np.inf] for a in (self.periods.unit, self.periods.length))
         kinds, counts = np.unique(np.c_[unit * (length > 0), length], axis=0, return_counts=True)
         names = [periods.describe(*kind) if kind[1] else "each time as it occurs" for kind in kinds.tolist()]
         if len(names) == 1:
-            return f"The period is {names[0]}"
+            return f"The period of {time} is {names[0]}"
         listed = [f"{names[i]} in {counts[i]:,}" for i in np.argsort(-counts, kind="stable")]
-        return f"The period differs among the groups: it is {', '.join(listed[:4])}{', ...' * (len(listed) > 4)}"
+        return (
+            f"The period of {time} differs among the groups: it is {', '.join(listed[:4])}{', ...' * (len(listed) > 4)}"
+        )
 
 
 def times_of(table: Table, name: str) -> np.ndarray:

@@ -73,6 +73,8 @@ def evaluate(
         node, part = Shifted().visit(node), next(parts)
         if isinstance(node, ast.Name) and node.id in moved:
             return moved[node.id]
+        if isinstance(node, ast.Name) and node.id in factor.columns and table.is_text(factor.columns[node.id]):
+            return _text(table, factor.columns[node.id])
         is_by_group = formula.looks_across_rows(node, context)
         own = functools.partial(run, expression.plan(node, columns, context))
         if not is_by_group:

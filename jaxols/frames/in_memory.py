@@ -36,6 +36,7 @@ from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
 from jaxols.solve.loss import Candidate
 from jaxols.solve.solution import Solution
+from jaxols.summary import printable
 from jaxols.verification import Verification, minimiser
 
 FLOAT64 = np.dtype(np.float64)
@@ -166,7 +167,9 @@ class TableResults(Results):
             shifts = Shifts(self._calendar.without_gaps(), len(rows.table))
             closed = Design(formula).evaluate(rows.table, formula.factors, options.weights, each, shifts)
             lost = int(np.sum(closed.usable(formula) & ~rows.data.usable(formula)))
-        return [f"{self._calendar.describe()}. Gaps cost {lost:,} {'row' if lost == 1 else 'rows'}."]
+        return [
+            f"{self._calendar.describe(printable(options.time))}. Gaps cost {lost:,} {'row' if lost == 1 else 'rows'}."
+        ]
 
     @property
     def _plan(self) -> Plan:

@@ -145,7 +145,7 @@ class Table:
         return values if values.dtype.kind == "f" else values.astype(float)
 
     def times(self, name: str) -> np.ndarray:
-        """Numbers, or NumPy's dates or durations. A time of day counts from midnight. Text is ISO or 2024Q1."""
+        """Numbers, or NumPy's dates or durations. A time of day counts from midnight. For text, see `as_times`."""
         series = self.frame[name]
         if self.is_text(name):
             ids, labels = self.categories(name)
@@ -197,7 +197,7 @@ def _by_position(frame: Any, names: Sequence[str]) -> Any:
 
 
 def as_times(labels: list) -> np.ndarray | None:
-    """Of the levels of a category."""
+    """Of the levels of a category, if they show their time: as 2024-01-31, 2024Q1, 2024 or 202401."""
 
     def as_month(quarter: re.Match) -> str:
         return f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
@@ -205,6 +205,8 @@ def as_times(labels: list) -> np.ndarray | None:
     with contextlib.suppress(TypeError, ValueError):
         if labels and not any(isinstance(label, str) for label in labels):
             return durations.as_times(labels)
+        if labels and all(re.fullmatch(r"(19|20)\d{2,6}", a) and len(a) == len(labels[0]) for a in labels):
+            return np.array(labels).astype(np.int64)
         labels = [re.sub(r"^(\d{4})[- ]?[Qq]([1-4])$", as_month, label) for label in labels]
         if all(label[4:5] == "-" for label in labels):
             return np.array(labels, "datetime64" if labels else "M8[D]")

@@ -93,7 +93,8 @@ def resolve(cov: Any, batch: tuple[int, ...], n: int, rows: Rows | None = None, 
         return Kind(cov, _LEVERAGE_POWERS[cov], corrects_df=cov == "HC1")
     valid = ", ".join(map(repr, ["classical", *_LEVERAGE_POWERS]))
     error = ValueError if isinstance(cov, str) else TypeError
-    raise error(f"cov must be one of {valid}, HAC(lags), DriscollKraay(lags) or Cluster(ids), not {cov!r}.")
+    objects = "jaxols.HAC(lags), jaxols.DriscollKraay(lags) or jaxols.Cluster(ids)"
+    raise error(f"cov must be one of {valid}, {objects}, not {cov!r}.")
 
 
 def _codes(name: str, labels: Any, batch: tuple[int, ...], n: int, rows: Rows | None) -> tuple[Any, int | None]:
