@@ -54,7 +54,8 @@ class Grid:
     def times(self) -> np.ndarray:
         """Those along the last dimension. Labels that are no times count as they come."""
         times = self.array(self.dims[-1]).ravel() if self.dims[-1] in self.dataset.dims else np.zeros(1)
-        return times if times.dtype.kind in "fiumM" else np.arange(len(times))
+        found = times if times.dtype.kind in "fiumM" else tables.as_times(times.tolist())
+        return np.arange(len(times)) if found is None or found.shape != times.shape else found
 
     def regressors(self, design: Design, learns: bool = False) -> Any:
         """(..., n, p)."""
@@ -258,8 +259,8 @@ def _solver(grid: Grid, options: Options, intercept: bool) -> Any:
     if any(hasattr(a, "dask") for a in labels):
         raise NotImplementedError("The clusters' variable must not be chunked. Call .compute() on it.")
     shared = {"intercept": intercept, "cov": Cluster(*labels) if labels else options.cov, "ridge": options.ridge}
-    if isinstance(options.cov, HAC) and options.cov.lags and len(times := grid.times()):
-        slots = periods.slots(Calendar.of_cells(times, 1).steps, options.cov.lags)
+    if isinstance(options.cov, HAC) and options.cov.lags and len(grid.times()):
+        slots = periods.slots(Calendar.of_cells(grid.times(), 1).steps, options.cov.lags)
         if slots[-1] >= len(slots) and options.has_windows:
             raise NotImplementedError(
                 "On a Dataset, HAC in windows needs every period along dim. Add them with reindex."

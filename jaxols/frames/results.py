@@ -181,11 +181,10 @@ class Results(abc.ABC):
         is_lazy, names = isinstance(frame, nw.LazyFrame), formula.regressors + list(formula.responses) * residuals
         frame = frame.collect() if is_lazy else frame
         options, by, has_shifts = self._options, self._options.by, bool(set(names) & set(formula.shifted))
-        is_by_group = not all(formula.factors[name].is_row_by_row for name in names)
-        has_time = options.time is not None and (
-            has_shifts or (is_by_group and options.time in tables.column_names(frame))
-        )
-        options = options._replace(time=options.time if has_time else None, entity=options.entity if has_shifts else ())
+        if not has_shifts:  # other transforms that look across rows follow the time if it is there
+            is_by_group = not all(formula.factors[name].is_row_by_row for name in names)
+            has_time = is_by_group and options.time in tables.column_names(frame)
+            options = options._replace(entity=(), time=options.time if has_time else None)
         table = Table(frame, [*formula.columns(names), *by, *options.entity, *filter(None, [options.time])])
         self._design.check_kinds(table, table.frame.columns)
         ids, rows = table.groups(by)
