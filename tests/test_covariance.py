@@ -196,3 +196,16 @@ def test_derivatives(rng, cov):
     check_grads(fields, (X, y, weights), order=2 if cov == "HC3" else 1, modes=["rev"], eps=1e-5, atol=1e-6, rtol=1e-6)
     y[1] = nan
     assert np.isfinite(jax.grad(lambda X: (fields(X, y, weights)[0].sum(-1) ** 2)[0])(X)).all()
+
+
+@pytest.mark.parametrize("cov", [jaxols.HAC(2), jaxols.DriscollKraay(2), jaxols.Cluster("firm")])
+@pytest.mark.parametrize("window", [None, "expanding"])
+def test_residuals_far_below_the_terms_give_the_errors_of_the_residuals_alone(rng, cov, window):
+    """Adding a multiple of x to y changes no residual. Here it does so exactly, since x is whole and y has few bits."""
+    table = pd.DataFrame({"firm": np.arange(60) % 3, "year": np.arange(60) // 3, "x": rng.integers(1, 9, 60) * 1.0})
+    table = table.assign(y=rng.integers(-99, 99, 60) / 64).drop(index=[7, 31])
+    options = {"entity": "firm", "time": "year", "cov": cov, "window": window}
+    found, expected = (
+        jaxols.ols("y ~ x", table.assign(y=table.y + slope * table.x), **options) for slope in (2**42 / 3 // 1, 0)
+    )
+    assert_allclose(found.fit.stderr[..., 1].ravel()[-40:], expected.fit.stderr[..., 1].ravel()[-40:], 1e-6)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxols import HAC, Cluster, ols
+from jaxols import HAC, Cluster, DriscollKraay, ols
 from tests.reference import errors, hard_problem
 
 dd = pytest.importorskip("dask.dataframe")
@@ -76,6 +76,7 @@ def test_a_chunked_dataset(client, rng, chunks, formula):
 IN_ONE_PLACE = [
     ("y ~ center(x) + season", {}),
     ("y ~ lag(x) + season", {"time": "day", "cov": HAC(2)}),
+    ("y ~ diff(x)", {"time": "day", "entity": "town", "cov": DriscollKraay(1)}),
     ("y + w ~ x", {"cov": Cluster("town", "season")}),
     ("y ~ x", {"window": 9, "min_obs": 4}),
     ("y ~ x + season", {"window": "90d", "time": "day"}),
@@ -106,7 +107,7 @@ def test_fits_from_sums_are_verified_on_their_groups_rows(table):
     assert ols("y ~ x", dd.from_pandas(table, 4), by="town").verify().ok.tolist() == [True] * 9
 
 
-@pytest.mark.parametrize(("formula", "options"), [IN_ONE_PLACE[0], *IN_ONE_PLACE[2:4]])
+@pytest.mark.parametrize(("formula", "options"), [IN_ONE_PLACE[0], *IN_ONE_PLACE[3:5]])
 def test_without_by_what_needs_all_rows_in_one_place_is_refused(table, formula, options):
     with pytest.raises(NotImplementedError, match="in one place"):
         ols(formula, dd.from_pandas(table, 4), **options)

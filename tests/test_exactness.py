@@ -131,3 +131,10 @@ def test_what_a_grids_cells_share_is_not_copied(rng, xr):
     assert results.terms == expected.terms
     assert_allclose([results.fit.coef[77], results.fit.stderr[77]], [expected.fit.coef, expected.fit.stderr])
     assert_allclose(results.augment().fitted[77], expected.augment().fitted)
+
+
+def test_a_pickle_holds_no_column_that_the_fit_did_not_use(rng, xr):
+    table = pd.DataFrame({"x": rng.normal(size=9), "y": rng.normal(size=9), "patient": "Jane Roe", "g": 1})
+    for results in (jaxols.ols("y ~ x", table, by="g"), jaxols.ols("y ~ x", table.to_xarray(), dim="index")):
+        assert b"Jane Roe" not in (stored := pickle.dumps(results))
+        assert_allclose(pickle.loads(stored).augment().resid, statsmodels_fit(table.x, table.y).resid)

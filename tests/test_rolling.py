@@ -80,7 +80,9 @@ def test_calendar_windows():
 def test_each_window_equals_fit_on_its_rows(kind):
     n, times = 240, np.cumsum(np.random.default_rng(1).integers(0, 4, 240))
     window = {"count": 100, "expanding": None, "calendar": 130}[kind]
-    inside = last_rows(n, window if kind == "count" else n) & ((times[:, None] - times < 130) | (kind != "calendar"))
+    age = times[:, None] - times
+    inside = (age >= 0) & (age < 130) if kind == "calendar" else last_rows(n, window or n)
+    before = (np.searchsorted(times, times) if kind == "calendar" else np.arange(n)) - 1
     for seed in range(4):
         X, y = map(np.stack, zip(*(messy_rows(np.random.default_rng([seed, i]), n) for i in range(3)), strict=True))
         fit = fit_rolling(X, y, window, min_obs=3, times=times if kind == "calendar" else None)
@@ -90,7 +92,7 @@ def test_each_window_equals_fit_on_its_rows(kind):
             assert_same_fit(fit[i][enough], expected[enough], atol=1e-7)
             predictions = expected.predict(X[i])
             assert_allclose(fit.fitted[i], predictions.diagonal(), rtol=1e-9)
-            assert_allclose(fit.forecast[i], np.r_[NAN, predictions.diagonal(1)], rtol=1e-9)
+            assert_allclose(fit.forecast[i], np.where(before < 0, NAN, predictions[before, np.arange(n)]), rtol=1e-9)
 
 
 def test_weighted_windows_without_an_intercept(rng):
@@ -222,7 +224,7 @@ def test_inputs_of_many_lengths_share_what_is_compiled(rng, compilations):
         ({"window": 3, "times": [0, 1, NAN, 3]}, "missing"),
         ({"window": 3, "times": [0, 1]}, "times has the shape"),
         ({"window": "7d"}, "needs times"),
-        ({"window": "1mo", "times": np.arange(4).astype("M8[D]")}, "no fixed length"),
+        ({"window": "1mo", "times": np.arange(4)}, "needs dates"),
         ({"window": 7, "times": np.arange(4).astype("M8[D]")}, "a duration such as"),
         ({"halflife": -1}, "positive"),
         ({"ridge": [1, 2]}, "ridge has the shape"),

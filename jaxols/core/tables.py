@@ -56,14 +56,16 @@ class Columns:
         )
 
     def __getitem__(self, index: Any) -> Columns:
-        """Along the batch and the rows."""
+        """Along the batch and the rows. After an ellipsis, the last index is the columns', and must take them all."""
+        rests = self.rests and self.rests[index]
+        index = index[:-1] if isinstance(index, tuple) and len(index) > 1 and index[0] is ... else index
         shape = np.broadcast_to(False, self.shape[:-1])[index].shape
         return Columns(
             [a[index] for a in self.arrays],
             (*shape, len(self.arrays)),
             self.dtype,
             self.types,
-            self.rests and self.rests[index],
+            rests,
         )
 
     def with_rests(self, rests: Sequence[np.ndarray | None]) -> Columns:

@@ -53,7 +53,7 @@ def _fit(X: Any, y: Any, intercept: bool, weights: Any, cov: Covariance, ridge: 
     problem = inputs.as_problem(inputs.as_rows(X, y, weights, line=line), ridge)
     intercept = inputs.check_flag("intercept", intercept)
     inputs.check_columns(problem.rows.X, intercept)
-    kind = covariance.resolve(cov, problem.batch_shape, problem.rows.y.shape[-1], X=X, y=y)
+    kind = covariance.resolve(cov, problem.batch_shape, problem.rows.y.shape[-1], problem.rows, X=X, y=y)
     solution = solve(problem, intercept)
     solution = solution if kind is None else with_covariance(host.whole(solution), problem.rows, kind, problem.ridge)
     return Fit.of(solution, intercept, kind, problem.ridge, line, X)
@@ -82,7 +82,9 @@ def with_covariance(solution: Solution, rows: Rows, kind: Kind, ridge: Any = Non
     """In place of the classical one."""
     if rows.shape[1] == 0 or solution.status.size == 0:
         return solution
-    return jobs.with_covariance(Job(robust.of_series, solution.plan()), solution, rows, rows, kind, ridge=ridge)
+    return jobs.with_covariance(
+        Job(robust.of_series, robust.Options(solution.plan())), solution, rows, rows, kind, ridge=ridge
+    )
 
 
 def _solve_empty(problem: Problem, plan: Plan, xp: Any) -> Solution | Deferred:

@@ -61,7 +61,7 @@ def fit_groups(
         )
     inputs.check_labels(X=X, y=y, weights=weights, groups=groups)
     ids, count = _checked_ids(groups, num_groups, len(rows.y))
-    kind, ridge = covariance.resolve(cov, (), len(rows.y), X=X, y=y), inputs.as_penalties(ridge, (count,))
+    kind, ridge = covariance.resolve(cov, (), len(rows.y), rows, X=X, y=y), inputs.as_penalties(ridge, (count,))
     dtype = inputs.computing_type(rows, ids, ridge, kind)
     if count == 0:
         return fit(rows.X[None][:0], rows.y[None][:0], intercept=intercept)
@@ -82,7 +82,7 @@ def solve(rows: Rows, layout: Layout, ids: Any, plan: Plan, kind: Kind | None, r
     solution = jobs.solve_groups(groups, plan)
     if kind is None:
         return solution
-    return jobs.with_covariance(Job(robust.of_groups, plan), solution, rows, groups, kind, ids)
+    return jobs.with_covariance(Job(robust.of_groups, robust.Options(plan)), solution, rows, groups, kind, ids)
 
 
 def _checked_ids(groups: Any, num_groups: Any, n: int) -> tuple[Any, int]:

@@ -5,7 +5,6 @@ Groups go to partitions in the order of their keys, and each partition is then f
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections import Counter
@@ -55,12 +54,12 @@ class _Homes(NamedTuple):
     partitions: np.ndarray
 
     @classmethod
-    def of(cls, frame: Any, by: tuple[str, ...]) -> _Homes:
-        """With about equally many rows in each, and some in all."""
+    def of(cls, frame: Any, by: tuple[str, ...], count: int) -> _Homes:
+        """At most so many partitions, with about equally many rows, and some in all."""
         sizes = fold(frame, functools.partial(_sizes, by), functools.partial(parts.joined, add=np.add))
         if sizes is None:
             raise ValueError("The table has no rows.")
-        shares = (np.cumsum(sizes.values) - sizes.values) * frame.npartitions // sizes.values.sum()
+        shares = (np.cumsum(sizes.values) - sizes.values) * count // sizes.values.sum()
         return cls(sizes.keys, np.unique(shares, return_inverse=True)[1])
 
     def of_rows(self, part: Any) -> np.ndarray:
@@ -79,7 +78,8 @@ class ShuffledResults(Results):
 
     def __init__(self, formula: Formula, options: Options, frame: Any) -> None:
         self._source, self._used = frame, used_columns(frame, formula, options)
-        self._homes, self._design, self._options = _Homes.of(self._used, options.by), Design(formula), options
+        count = 1 if options.entity else frame.npartitions  # entities cross groups, and all have one period
+        self._homes, self._design, self._options = _Homes.of(self._used, options.by, count), Design(formula), options
         self._backend, self._levels = nw.Implementation.PANDAS, None
         overview = functools.partial(_overview, options)
         seen = dask.compute(*self._each(overview))
@@ -102,25 +102,28 @@ class ShuffledResults(Results):
         return self._lazy(operator.methodcaller("glance")) if self._options.has_windows else super().glance()
 
     def augment(self) -> Any:
-        return _in_own_order(self._each(operator.methodcaller("augment"), self._source), self._source.npartitions)
+        return _in_own_order(self._each(operator.methodcaller("augment"), frame=self._source), self._source.npartitions)
 
     def predict(self, new: Any) -> Any:
         if dask.is_dask_collection(new):
-            each = zip(self._fitted(self._used), self._homes.gathered(new), strict=True)
-            return _in_own_order([own.predict(rows) for own, rows in each], new.npartitions)
+            return _in_own_order(self._each(Results.predict, self._homes.gathered(new)), new.npartitions)
         frame = tables.wrapped(new)
         rows = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
         fitted = np.fmax.reduce(dask.compute(*self._each(functools.partial(_predictions, rows.to_native()))))
         rows = with_columns(rows, self._named({"fitted": list(fitted)}), rows.implementation)
         return (rows.lazy() if isinstance(frame, nw.LazyFrame) else rows).to_native()
 
+    def fama_macbeth(self, lags: int = 0, level: float = 0.95) -> Any:
+        if not self._design.formula.shifted:
+            return super().fama_macbeth(lags, level)
+        whole = self._each(operator.methodcaller("fama_macbeth", lags, level))[0]  # with entities there is only one
+        return whole.compute()
+
     def verify(self, fits: Fit | None = None) -> Verification:
         """Of other fits of the same groups, if they are given."""
         homes = self._homes.partitions
-        each = (
-            dask.delayed(_verified)(own, None if fits is None else dask.delayed(fits[homes == i], traverse=False))
-            for i, own in enumerate(self._fitted(self._used))
-        )
+        own = (fits and dask.delayed(fits[homes == i], traverse=False) for i in range(homes[-1] + 1))
+        each = self._each(_verified, own)
         return jax.tree.map(lambda *checks: np.concatenate(checks), *dask.compute(*each))
 
     def __repr__(self) -> str:
@@ -143,12 +146,15 @@ class ShuffledResults(Results):
     def _left_out(self) -> Counter[tuple[str, str]]:
         return self._counts
 
-    def _fitted(self, frame: Any) -> list[Any]:
-        fit = dask.delayed(functools.partial(_fit, self._design.formula, self._options, self._levels), traverse=False)
-        return [dask.delayed(operator.call)(fit, partition) for partition in self._homes.gathered(frame)]
+    def _periods_used(self) -> tuple[str, int] | None:
+        each = [own for own in dask.compute(*self._each(operator.methodcaller("_periods_used"))) if own]
+        return (". ".join(dict.fromkeys(text for text, _ in each)), sum(lost for _, lost in each)) if each else None
 
-    def _each(self, function: Callable[[Results], Any], frame: Any = None) -> list[Any]:
-        return list(map(dask.delayed(function, traverse=False), self._fitted(self._used if frame is None else frame)))
+    def _each(self, function: Callable[..., Any], *others: Any, frame: Any = None) -> list[Any]:
+        """function(results, *others) for each partition, delayed. It runs where the results are made."""
+        task = functools.partial(_of_results, function, self._design.formula, self._options, self._levels)
+        partitions = self._homes.gathered(self._used if frame is None else frame)
+        return list(map(dask.delayed(task, traverse=False), partitions, *others))
 
     def _lazy(self, table: Callable[[Results], Any]) -> Any:
         return _as_frame(self._each(table))
@@ -161,8 +167,8 @@ class _Overview(NamedTuple):
     fits: Keyed | None
 
 
-def _fit(formula: Formula, options: Options, levels: Any, part: Any) -> Results:
-    return fit_table(formula, tables.wrapped(part), options, levels)
+def _of_results(function: Callable, formula: Formula, options: Options, levels: Any, part: Any, *others: Any) -> Any:
+    return function(fit_table(formula, tables.wrapped(part), options, levels), *others)
 
 
 def _overview(options: Options, own: Any) -> _Overview:
@@ -187,7 +193,6 @@ def _predictions(new: Any, own: Results) -> np.ndarray:
 
 
 def _verified(own: Results, fits: Fit | None) -> Verification:
-    own = copy.copy(own)
     own._fits = own._fits if fits is None else fits
     return own.verify()
 

@@ -105,6 +105,8 @@ def with_meat(plan: Plan, kind: Kind, solution: Solution, ways: list[Meat]) -> F
     df, nobs, (meat, clusters, without_residual) = residual_df(solution), sample_size(solution), ways[0]
     if clusters is None:
         meat, test_df = (meat * (nobs / nonzero(df)) if kind.corrects_df else meat), df
+    elif kind.sums_times:  # t has the degrees of freedom of clusters, but there is not their factor
+        test_df = clusters.astype(df.dtype) - 1
     else:
         counts = [jnp.asarray(way.clusters, df.dtype) for way in ways]
         signed = zip((1, 1, -1), counts, ways, strict=False)

@@ -1,6 +1,6 @@
 """Work that reads the rows of solved fits again in double-word arithmetic, be they whole series, groups or windows."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax import Array
@@ -9,7 +9,8 @@ from jaxols.core.backend import Backend, Batch, Job, where_wanted
 from jaxols.core.rows import Plan, Rows
 from jaxols.inference.sandwich import needs_sharpening
 from jaxols.jobs.groups import Groups
-from jaxols.jobs.windows import Shape, Windows, every_window
+from jaxols.jobs.robust import Options
+from jaxols.jobs.windows import Windows, every_window
 from jaxols.moments.double_word import EQUILIBRATION
 from jaxols.solve.loss import CHECKS, Candidate, Verification
 from jaxols.solve.sharpening import SHARPENING
@@ -32,11 +33,8 @@ def robust(backend: Backend, job: Job, operands: tuple[tuple, Array | None], ndi
 
     The operands are the job's own, which begin with the solution and the data, and each fit's penalty.
     """
-    ((solution, data, *others), ridge), options = operands, job.options
-    if isinstance(options, Shape):
-        plan, most, first = options.plan, options.most, options._replace(plan=options.plan._replace(may_sharpen=True))
-    else:
-        plan, most, first = options, None, options._replace(may_sharpen=True)  # type: ignore[assignment,attr-defined]
+    ((solution, data, *others), ridge), (plan, most) = operands, cast(Options, job.options)
+    first = Options(plan._replace(may_sharpen=True), most)
     changed = job._replace(options=first)(backend, (solution, data, *others), ndim)
     with np.errstate(all="ignore"):
         wanted, plan = needs_sharpening(backend.xp, solution, changed), backend.working(plan)
@@ -55,6 +53,6 @@ def _source(backend: Backend, plan: Plan, data: Data, fits: tuple[int, ...], mos
     """The rows of each fit. Windows have at most so many."""
     rows: Any = data
     if not isinstance(data, Rows):
-        rows = data.ranges()[0] if isinstance(data, Groups) else every_window(backend, data.reach(plan))
+        rows = data.ranges()[0] if isinstance(data, Groups) else every_window(backend, data.reach(plan), data.lasts)
     shape = np.broadcast_shapes(Batch.of(rows, len(fits), 0).shape, fits)
     return rows, Batch(shape, data.shape[2] if isinstance(data, Rows) else rows.series.columns, most=most)

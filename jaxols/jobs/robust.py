@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
@@ -15,17 +16,22 @@ from jaxtyping import Float, Int
 from jaxols.core.backend import Backend, Batch, take
 from jaxols.core.matrices import dot, position
 from jaxols.core.passes import Pass, Products, Total, nothing
-from jaxols.core.ranges import Ranges, Series
+from jaxols.core.ranges import Layout, Ranges, Series
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.tables import entries, map_batched, tabled
 from jaxols.inference.covariance import Kind
 from jaxols.inference.sandwich import Bread, Meat, running_totals, score, with_meat
 from jaxols.jobs import clusters
 from jaxols.jobs.groups import Groups, within
-from jaxols.jobs.windows import Shape, Windows, every_window
+from jaxols.jobs.windows import Windows, every_window
 from jaxols.solve.solution import Fields, Solution
 
 _RUNS = 32  # at least, in one item of a Source, so that few scores are computed twice
+
+
+class Options(NamedTuple):
+    plan: Plan
+    most: int | None = None  # rows or slots of any fit, if fits share some
 
 
 class Scores(NamedTuple):
@@ -37,8 +43,16 @@ class Scores(NamedTuple):
     without_residual: Int[Array, "*batch"]
 
 
-def of_series(backend: Backend, plan: Plan, operands: tuple[Solution, Rows, Kind], ndim: int) -> Fields:
-    (solution, rows, kind), plan, xp = operands, backend.working(plan), backend.xp
+class Slots(NamedTuple):
+    """Each fit's periods, one after another. A slot holds one row or none or, for Driscoll-Kraay, a range of rows."""
+
+    of_fits: Layout
+    of_slots: Layout | None = None
+    owners: Int[Any, " slots"] | None = None
+
+
+def of_series(backend: Backend, options: Options, operands: tuple[Solution, Rows, Kind], ndim: int) -> Fields:
+    (solution, rows, kind), plan, xp = operands, backend.working(options.plan), backend.xp
     batch, n = Batch(solution.status.shape, rows.shape[2], most=rows.shape[1]), rows.shape[1]
     if not kind.ids and not kind.lags:
         return backend.run(_single_rows(kind), plan, rows, solution, batch)
@@ -51,9 +65,9 @@ def of_series(backend: Backend, plan: Plan, operands: tuple[Solution, Rows, Kind
     return jax.tree.map(lambda a: a.squeeze(ndim), changed)
 
 
-def of_groups(backend: Backend, plan: Plan, operands: tuple[Solution, Groups, Kind, Array], ndim: int) -> Fields:
+def of_groups(backend: Backend, options: Options, operands: tuple[Solution, Groups, Kind, Array], ndim: int) -> Fields:
     """The last operand holds each row's group."""
-    (solution, groups, kind, ids), plan = operands, backend.working(plan)
+    (solution, groups, kind, ids), plan = operands, backend.working(options.plan)
     ranges, batch = groups.ranges()
     if not kind.ids:
         return _of_ranges(backend, plan, kind, solution, ranges, batch._replace(shape=solution.status.shape))
@@ -61,27 +75,42 @@ def of_groups(backend: Backend, plan: Plan, operands: tuple[Solution, Groups, Ki
     return _clustered(backend, plan, kind, solution, members)
 
 
-def of_windows(backend: Backend, shape: Shape, operands: tuple[Solution, Windows, Kind], ndim: int) -> Fields:
+def of_windows(backend: Backend, options: Options, operands: tuple[Solution, Windows, Kind], ndim: int) -> Fields:
     """Each window has its own residuals, so this reads all its rows."""
-    (solution, windows, kind), plan, xp = operands, backend.working(shape.plan), backend.xp
+    (solution, windows, kind), plan, xp = operands, backend.working(options.plan), backend.xp
     ranges = every_window(backend, windows.reach(plan))
-    batch = Batch(solution.status.shape, ranges.series.columns, most=shape.most)
+    batch = Batch(solution.status.shape, ranges.series.columns, most=options.most)
     if not kind.ids:
         return _of_ranges(backend, plan, kind, solution, ranges, batch)
+
+    most = options.most or 1
 
     def of_some(chosen: Array) -> Fields:
         """Each as a series of its own."""
         some = take(xp, (solution, ranges, tabled(kind.ids, ndim)), batch.shape, chosen)
         own_solution, own, ids = map_batched(lambda a: a[:, None], some)
-        steps = xp.arange(shape.most, dtype=np.int32)
+        steps = xp.arange(most, dtype=np.int32)
         places, owners = own.start + steps, (steps >= own.length).astype(np.int32)
         ids = entries(ids, places if own.series.order is None else own.series.order[places])
         members = clusters.Members(own.series, owners, places, own.now)
         changed = _clustered(backend, plan, replace(kind, ids=ids), own_solution, members)
         return jax.tree.map(lambda a: a[:, 0], changed)
 
-    changed = backend.mapped(of_some, math.prod(batch.shape), 4 * (batch.columns + 2) * shape.most)
+    changed = backend.mapped(of_some, math.prod(batch.shape), 4 * (batch.columns + 2) * most)
     return jax.tree.map(lambda a: a.reshape(batch.shape + a.shape[1:]), changed)
+
+
+def of_slots(
+    backend: Backend, options: Options, operands: tuple[Solution, Groups | Windows, Kind, Slots], _: int
+) -> Fields:
+    """Of one series."""
+    (solution, data, kind, slots), plan = operands, backend.working(options.plan)
+    series, now = (Series.of(data.rows), None) if isinstance(data, Groups) else (data.reach(plan).series, data.lasts)
+    batch = Batch(solution.status.shape, series.columns, most=options.most)
+    if slots.of_slots is not None and slots.owners is not None:
+        each = Ranges.of(series, slots.of_slots)._replace(now=None if now is None else now[slots.owners])
+        series, now = clusters.totals(backend, plan, solution, each, slots.owners, slots.owners.shape), None
+    return _of_ranges(backend, plan, kind, solution, Ranges.of(series, slots.of_fits)._replace(now=now), batch)
 
 
 def of_part(backend: Backend, plan: Plan, operands: tuple[Solution, Rows | Groups, Kind], ndim: int) -> Scores:
@@ -104,7 +133,7 @@ def _clustered(backend: Backend, plan: Plan, kind: Kind, solution: Solution, mem
 
 
 def _of_ranges(backend: Backend, plan: Plan, kind: Kind, solution: Solution, ranges: Ranges, batch: Batch) -> Fields:
-    if not kind.lags:
+    if not kind.lags and not kind.sums_times:
         return backend.run(_single_rows(kind), plan, ranges, solution, batch)
     longest = backend.bound(ranges.length.max(), batch.most or ranges.capacity)
     runs = _Runs(ranges, min(kind.lags + 1, 1 << max(longest, _RUNS).bit_length()))
@@ -171,14 +200,18 @@ def _in_runs(kind: Kind, span: int) -> Pass:
     """With a span of lags + 1, these are Bartlett's weights. Longer runs than the data hold all of it several times."""
 
     def terms(plan: Plan, rows: Rows, bread: Bread) -> Any:
-        scores = jax.vmap(lambda row: score(plan, 0, row, bread).value)(rows)
+        if kind.sums_times:  # the rows are totals of scores already
+            scores = jnp.where(rows.present[:, None], rows.X, 0)  # type: ignore[index]
+            times = Total((rows.present & (rows.y > 0))[span - 1 :].astype(np.int32).sum(dtype=np.int32))  # type: ignore[operator]
+        else:
+            scores, times = jax.vmap(lambda row: score(plan, 0, row, bread).value)(rows), None
         totals = running_totals(scores, span)
-        return Total(dot(totals.T, totals)), Total(scores[span - 1 :].sum(0)) if span <= kind.lags else None
+        return Total(dot(totals.T, totals)), Total(scores[span - 1 :].sum(0)) if span <= kind.lags else None, times
 
     def finish(plan: Plan, totals: Any, bread: Bread, solution: Solution) -> Fields:
-        squares, whole = totals
+        squares, whole, times = totals
         squares = squares if whole is None else squares + (kind.lags + 1 - span) * whole[:, None] * whole
-        return with_meat(plan, kind, solution, [Meat(squares / (kind.lags + 1))])
+        return with_meat(plan, kind, solution, [Meat(squares / (kind.lags + 1), times)])
 
     return Pass(_bread, terms, finish)
 

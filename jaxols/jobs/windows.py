@@ -42,6 +42,7 @@ class Windows(NamedTuple):
     order: Int[Array, "*#batch n"] | None = None
     clock: Clock | None = None
     ridge: Float[Array, "*#batch"] | None = None
+    lasts: Int[Array, " count"] | None = None  # the rows in which they end, where work after solving takes only some
 
     def reach(self, plan: Plan) -> Reach:
         clock = self.clock and self.clock._replace(halflife=self.clock.halflife.astype(plan.working))
@@ -84,8 +85,8 @@ def reported(solution: Solution, shape: Shape) -> Solution:
     return solution if shape.full else slim(solution, shape.plan)
 
 
-def every_window(backend: Backend, reach: Reach) -> Ranges:
-    last = stretches(backend.xp, reach.series.length, 1, reach.window.ndim - 1)
+def every_window(backend: Backend, reach: Reach, lasts: Array | None = None) -> Ranges:
+    last = stretches(backend.xp, reach.series.length, 1, reach.window.ndim - 1) if lasts is None else lasts
     start = reach.start(last)
     return Ranges(reach.series, start, last + 1 - start, now=last)
 
