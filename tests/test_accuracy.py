@@ -9,11 +9,12 @@ import pytest
 
 import jaxols
 from jaxols import Status
-from jaxols.backends import primitive
+from jaxols.backends import dispatch
+from jaxols.core.backend import Batch, Job
 from jaxols.core.passes import Pass
 from jaxols.core.rows import Plan, Rows
-from jaxols.moments.double_word import Equilibration, Units, double_word_noise, double_word_terms, given_equilibration
-from jaxols.moments.moments import Origin, plain_noise, plain_terms
+from jaxols.moments.double_word import Equilibration, double_word_noise, double_word_terms, given_equilibration
+from jaxols.moments.moments import Origin, Scale, Units, plain_noise, plain_terms
 from tests.reference import errors, hard_batch, hard_problem
 
 NIST = ["norris", "pontius", "noint1", "noint2", "filip", "longley", *(f"wampler{i}" for i in range(1, 6))]
@@ -82,6 +83,11 @@ def products(plan, totals, *_):
     return totals["zz"]
 
 
+def summed(backend, options, operands, ndim):
+    (reading, plan), (rows, given) = options, operands
+    return backend.run(reading, plan, rows, given, Batch(rows.batch_shape, rows.shape[2]))
+
+
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("n", "p"), [(31, 2), (1000, 2), (16384, 2), (16384, 50)])
 def test_the_noise_of_the_sums_is_within_its_calibration(rng, n, p):
@@ -89,10 +95,13 @@ def test_the_noise_of_the_sums_is_within_its_calibration(rng, n, p):
     X = np.stack([np.repeat(own, [count, n - count], 0) for own, count in zip(values, counts, strict=True)])
     plan, rows = Plan.of(True, X.dtype), Rows(X, X[..., 0])
     origin, unit = Origin(np.zeros((1, p)), np.zeros(1)), np.zeros(1, np.int32)
-    found = Equilibration(origin, Units(unit, np.zeros((1, p), np.int32), unit), None, None)
+    found = Equilibration(origin, Scale(Units(unit, np.zeros((1, p), np.int32), unit), None, None))
 
-    plain = primitive.run(Pass(lambda plan, sample, given: given, plain_terms, products), plan, rows, origin, p)
-    pair = primitive.run(Pass(given_equilibration, double_word_terms, products), plan, rows, (found, None), p)
+    def run(prepare, terms, given):
+        return dispatch.run(Job(summed, (Pass(prepare, terms, products), plan)), (rows, given), 1, X.dtype)
+
+    plain = run(lambda plan, sample, given: given, plain_terms, origin)
+    pair = run(given_equilibration, double_word_terms, (found, None))
     for words, noise in [([plain], 2 * plain_noise(plan, n)), ([pair.hi, pair.lo], double_word_noise(X.dtype, n))]:
         words = np.asarray(words)
         for i, ((a, b), count) in enumerate(zip(values[:, :, 0], counts.tolist(), strict=True)):

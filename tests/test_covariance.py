@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax.test_util import check_grads
+from numpy.testing import assert_allclose
 
 import jaxols
 from jaxols import HAC, Cluster

@@ -136,5 +136,6 @@ def test_what_a_grids_cells_share_is_not_copied(rng, xr):
 def test_a_pickle_holds_no_column_that_the_fit_did_not_use(rng, xr):
     table = pd.DataFrame({"x": rng.normal(size=9), "y": rng.normal(size=9), "patient": "Jane Roe", "g": 1})
     for results in (jaxols.ols("y ~ x", table, by="g"), jaxols.ols("y ~ x", table.to_xarray(), dim="index")):
-        assert b"Jane Roe" not in (stored := pickle.dumps(results))
+        stored = pickle.dumps(results)
+        assert b"Jane Roe" not in stored
         assert_allclose(pickle.loads(stored).augment().resid, statsmodels_fit(table.x, table.y).resid)

@@ -87,7 +87,8 @@ class ShuffledResults(Results):
         self._levels = self._design.levels = {name: own.ordered() for name, own in levels.items()}
         if any(own.design.levels != self._levels for own in seen):
             seen = dask.compute(*self._each(overview))
-        self._design.terms, self._counts = seen[0].design.terms, sum((own.left_out for own in seen), Counter())
+        self._design.terms = seen[0].design.terms
+        self._counts: Counter[tuple[str, str]] = sum((own.left_out for own in seen), Counter())
         if not options.has_windows:
             self._gathered = _stacked([own.fits for own in seen])
 

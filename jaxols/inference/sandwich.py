@@ -41,9 +41,11 @@ class Bread(NamedTuple):
         origin = lax.stop_gradient(Origin(*(a.astype(plan.working) for a in (solution.x_origin, solution.y_origin))))
         parts = solution.shifted_coef, _root(solution), solution.residual_norm
         coef, root, norm = (a.astype(plan.working) for a in parts)
-        if solution.coef_rest is not None:
-            coef, root = two_sum(coef, solution.coef_rest), two_sum(root, unpack_triangle(solution.root_rest))
-        return cls(origin, coef, root, 1 / nonzero(norm), _per_size(plan, solution))
+        bread = cls(origin, coef, root, 1 / nonzero(norm), _per_size(plan, solution))
+        if solution.coef_rest is None or solution.root_rest is None:
+            return bread
+        root_rest = unpack_triangle(solution.root_rest)
+        return bread._replace(coef=two_sum(coef, solution.coef_rest), root=two_sum(root, root_rest))
 
 
 class Score(NamedTuple):

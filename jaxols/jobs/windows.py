@@ -42,7 +42,7 @@ class Windows(NamedTuple):
     order: Int[Array, "*#batch n"] | None = None
     clock: Clock | None = None
     ridge: Float[Array, "*#batch"] | None = None
-    lasts: Int[Array, " count"] | None = None  # the rows in which they end, where work after solving takes only some
+    lasts: Int[Any, " count"] | None = None  # their last rows, where work after solving takes only some
 
     def reach(self, plan: Plan) -> Reach:
         clock = self.clock and self.clock._replace(halflife=self.clock.halflife.astype(plan.working))

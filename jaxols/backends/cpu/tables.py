@@ -36,8 +36,8 @@ def addressed(tree: Any, alive: list) -> Any:
         whole, axes = table.whole.value, len(table.series)
         if isinstance(whole, Columns):
             first_row = np.array(list(map(address, whole.arrays)), np.int64)
-            strides = np.array([column.strides for column in whole.arrays] or [[0] * (axes + 1)], np.int64).T
-            strides = strides[:, 0] if (strides == strides[:, :1]).all() else strides
+            of_each = np.array([column.strides for column in whole.arrays] or [(0,) * (axes + 1)], np.int64).T
+            strides = of_each[:, 0] if (of_each == of_each[:, :1]).all() else of_each
         else:
             whole = whole if whole.dtype.kind in "iub" or whole.dtype.itemsize >= 4 else whole.astype(np.float32)
             strides, entry = np.array(whole.strides, np.int64), np.indices(table.shape[1:], np.int64, sparse=True)
