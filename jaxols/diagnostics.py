@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax import Array
-from jaxtyping import Float
+from jax import Array, lax
+from jaxtyping import Bool, Float
 
 from jaxols.arrays import inputs
 from jaxols.backends import dispatch
@@ -26,8 +26,10 @@ from jaxols.core.rows import Plan, Rows
 from jaxols.derivatives.design import Design
 from jaxols.estimators import batched
 from jaxols.inference import classical
+from jaxols.inference.influence import Influence
 from jaxols.inference.multiple import running
 from jaxols.inference.sandwich import Bread, least_residual_share
+from jaxols.jobs import rereading
 from jaxols.moments.moments import Origin, plain_terms
 from jaxols.result import Fit
 from jaxols.solve.solution import Solution, has_estimates, residual_df, rounding
@@ -54,104 +56,132 @@ def diagnose(fit: Fit, X: Any, y: Any, *, weights: Any = None) -> Diagnostics:
         raise TypeError(f"fit must be a jaxols.Fit, not {type(fit).__name__}.")
     fit._require_full("diagnose")
     rows = fit._own_rows(X, y, weights)  # copied, since the caller may use those arrays again
-    return Diagnostics(fit, jax.tree.map(lambda a: a if isinstance(a, jax.Array) else copy.deepcopy(a), rows))
+    rows = jax.tree.map(lambda a: a if isinstance(a, jax.Array) else copy.deepcopy(a), rows)
+    return Diagnostics(fit, rows, _sharp(fit, rows))
 
 
-class _Influence(NamedTuple):
+Sharp = tuple[Influence, Bool[Array, "*batch n"]] | None
+"""In double-word arithmetic, and the rows for which that is given."""
+
+
+def _sharp(fit: Fit, rows: Rows) -> Sharp:
+    """Rows that fade cannot be summed again, since only the fit knows by how much."""
+    if fit._solution.effective_nobs is not None or rows.y.size == 0 or fit.status.size == 0:
+        return None
+    solution, rows, ndim, dtype = _operands(fit, rows)
+    fixed = jax.tree.map(lambda a: lax.stop_gradient(a) if inputs.is_traced(a) else a, (rows, solution))
+    wanted = dispatch.run(Job(rereading.wants_sharp_influence, solution.plan()), fixed, ndim, dtype, rows)
+    if not inputs.is_traced(wanted) and not wanted.any():
+        return None
+    return dispatch.run(Job(rereading.sharp_influence, solution.plan()), (*fixed, wanted), ndim, dtype, rows)
+
+
+def _operands(fit: Fit, rows: Rows) -> tuple[Solution, Rows, int, np.dtype]:
+    """With equally many batch axes; their number; and the type to compute in."""
+    arrays = {"X": (rows.X, 2), "y": (rows.y, 1), "weights": (rows.weights, 1)}
+    (solution,), aligned, ndim, dtype = fit._beside((fit._solution,), arrays)
+    return solution, Rows(*aligned), ndim, dtype
+
+
+class _Rows(NamedTuple):
     """What the diagnostics of single rows share. All is finite, so that gradients are."""
 
-    design: Design
-    residual: Array
-    leverage: Array
-    rest: Array  # 1 - leverage, or 1 where that leaves nothing
+    solution: Solution
+    weight: Array
+    influence: Influence  # its rest is 1 where the leverage leaves nothing
+    whitened: Array  # the residuals times the roots of their weights, scaled to a norm of 1
     is_free: Array  # whether the row is used, and not fitted exactly whatever its y
 
     @classmethod
-    def of(cls, solution: Solution, rows: Rows) -> _Influence:
+    def of(cls, solution: Solution, rows: Rows, sharp: Sharp) -> _Rows:
+        def sharpened(name: str, plain: Array) -> Array:
+            """With the derivative of the plain value."""
+            if sharp is None:
+                return plain
+            return jnp.where(sharp[1], getattr(sharp[0], name) + (plain - lax.stop_gradient(plain)), plain)
+
         design = Design.of(solution, rows)
-        leverage = design.weight * (design.orthonormal() ** 2).sum(-1)
-        has_rest = 1 - leverage >= least_residual_share(leverage.dtype)
-        return cls(
-            design, design.residuals(), leverage, jnp.where(has_rest, 1 - leverage, 1), has_rest & (design.weight > 0)
-        )
+        weight, leverage = design.weight, design.weight * (design.orthonormal() ** 2).sum(-1)
+        residual, rest = sharpened("residual", design.residuals()), sharpened("rest", 1 - leverage)
+        has_rest = rest >= least_residual_share(leverage.dtype)
+        rest, root = jnp.where(has_rest, rest, 1), jnp.where(weight > 0, jnp.sqrt(nonzero(weight)), 0)
+        whitened = root * residual / nonzero(solution.residual_norm)[..., None]
+        others = sharpened("others", 1 - whitened**2 / rest)
+        influence = Influence(residual, sharpened("leverage", leverage), rest, others)
+        return cls(solution, weight, influence, whitened, has_rest & (weight > 0))
 
-    def whitened(self, solution: Solution) -> Array:
-        """The residuals times the roots of their weights, scaled to a norm of 1."""
-        weight = self.design.weight
-        return (
-            jnp.where(weight > 0, jnp.sqrt(nonzero(weight)), 0)
-            * self.residual
-            / nonzero(solution.residual_norm)[..., None]
-        )
+    @property
+    def df(self) -> Array:
+        return residual_df(self.solution)[..., None]
+
+    @property
+    def has_residuals(self) -> Array:
+        """Whether they are more than rounding."""
+        return (self.solution.residual_norm > rounding(self.solution))[..., None]
+
+    def standardized(self) -> Array:
+        return self.whitened * jnp.sqrt(nonzero(self.df) / self.influence.rest)
+
+    def if_standardized(self, value: Array) -> Array:
+        """NaN where a residual has no standard error."""
+        return jnp.where(self.is_free & (self.df > 0) & self.has_residuals, value, math.nan)
 
 
-def _of_each_row(formula: Callable[[Solution, Rows], Any]) -> Callable[[Diagnostics], Any]:
-    compiled = jax.jit(lambda operands: formula(operands[0], Rows(*operands[1:])))
+def _of_each_row(formula: Callable[[_Rows], Any]) -> Callable[[Diagnostics], Any]:
+    @jax.jit
+    def compiled(operands: tuple) -> Any:
+        solution, X, y, weights, *sharp = operands
+        return formula(_Rows.of(solution, Rows(X, y, weights), (Influence(*sharp[:-1]), sharp[-1]) if sharp else None))
 
     @functools.wraps(formula)
     def read(self: Diagnostics) -> Any:
         X, y, weights = self._rows[:3]
-        return self._fit._of_rows(compiled, self._fit._solution, X=X, y=y, weights=weights)
+        sharp = {} if self._sharp is None else self._sharp[0]._asdict() | {"is_sharp": self._sharp[1]}
+        return self._fit._of_rows(compiled, self._fit._solution, X=X, y=y, weights=weights, **sharp)
 
     return read
 
 
-def _leverage(solution: Solution, rows: Rows) -> Array:
+def _leverage(rows: _Rows) -> Array:
     """The diagonal of the hat matrix, (..., n)."""
-    influence = _Influence.of(solution, rows)
-    return jnp.where(influence.design.weight > 0, influence.leverage, math.nan)
+    return jnp.where(rows.weight > 0, rows.influence.leverage, math.nan)
 
 
-def _loo_residuals(solution: Solution, rows: Rows) -> Array:
+def _loo_residuals(rows: _Rows) -> Array:
     """Each y less its prediction from a fit without its row, (..., n)."""
-    influence = _Influence.of(solution, rows)
-    return jnp.where(influence.is_free, influence.residual / influence.rest, math.nan)
+    return jnp.where(rows.is_free, rows.influence.residual / rows.influence.rest, math.nan)
 
 
 @_of_each_row
-def _loo_squares(solution: Solution, rows: Rows) -> tuple[Array, Array]:
+def _loo_squares(rows: _Rows) -> tuple[Array, Array]:
     """Weighted; and whether each is defined."""
-    influence = _Influence.of(solution, rows)
-    weight, good = influence.design.weight, has_estimates(solution.status)[..., None]
-    return weight * (influence.residual / influence.rest) ** 2, good & (influence.is_free | (weight == 0))
+    defined = has_estimates(rows.solution.status)[..., None] & (rows.is_free | (rows.weight == 0))
+    return rows.weight * jnp.where(rows.is_free, rows.influence.residual / rows.influence.rest, 0) ** 2, defined
 
 
 @_of_each_row
-def _whitened(solution: Solution, rows: Rows) -> tuple[Array, Array]:
+def _whitened(rows: _Rows) -> tuple[Array, Array]:
     """And whether each row is used. None is if the residuals are only rounding."""
-    influence = _Influence.of(solution, rows)
-    has_residuals = (solution.residual_norm > rounding(solution))[..., None]
-    return influence.whitened(solution), has_residuals & (influence.design.weight > 0)
+    return rows.whitened, rows.has_residuals & (rows.weight > 0)
 
 
-def _standardized(solution: Solution, rows: Rows) -> tuple[_Influence, Array, Array, Array]:
-    influence, df = _Influence.of(solution, rows), residual_df(solution)[..., None]
-    defined = influence.is_free & (df > 0) & (solution.residual_norm > rounding(solution))[..., None]
-    return influence, influence.whitened(solution) * jnp.sqrt(nonzero(df) / influence.rest), defined, df
-
-
-def _standardized_residuals(solution: Solution, rows: Rows) -> Array:
+def _standardized_residuals(rows: _Rows) -> Array:
     """Residuals over their standard errors, (..., n): the internally studentised ones."""
-    _, value, defined, _ = _standardized(solution, rows)
-    return jnp.where(defined, value, math.nan)
+    return rows.if_standardized(rows.standardized())
 
 
-def _studentized_residuals(solution: Solution, rows: Rows) -> Array:
+def _studentized_residuals(rows: _Rows) -> Array:
     """The same with sigma from a fit without the row, (..., n): the externally studentised ones."""
-    _, value, defined, df = _standardized(solution, rows)
-    value = jnp.where(
-        df > value**2,
-        value * jnp.sqrt(nonzero(df - 1) / nonzero(df - value**2)),
-        jnp.where(value < 0, -math.inf, math.inf),
-    )
-    return jnp.where(defined & (df > 1), value, math.nan)
+    value, others, df = rows.standardized(), rows.influence.others, rows.df
+    finite = value * jnp.sqrt(nonzero(df - 1) / nonzero(df * others))
+    value = jnp.where(others > 0, finite, jnp.where(value < 0, -math.inf, math.inf))
+    return rows.if_standardized(jnp.where(df > 1, value, math.nan))
 
 
-def _cooks_distance(solution: Solution, rows: Rows) -> Array:
+def _cooks_distance(rows: _Rows) -> Array:
     """How far leaving out each row moves the fitted values, (..., n)."""
-    influence, value, defined, _ = _standardized(solution, rows)
-    distance = value**2 * influence.leverage / (influence.rest * nonzero(classical.parameters(solution))[..., None])
-    return jnp.where(defined, distance, math.nan)
+    odds, parameters = rows.influence.leverage / rows.influence.rest, classical.parameters(rows.solution)
+    return rows.if_standardized(rows.standardized() ** 2 * odds / nonzero(parameters)[..., None])
 
 
 def _vif(plan: Plan, totals: dict[str, Any], origin: Origin, solution: Solution) -> Array:
@@ -183,6 +213,7 @@ class Diagnostics:
 
     _fit: Fit
     _rows: Rows
+    _sharp: Sharp
 
     leverage = property(_of_each_row(_leverage))
     standardized_residuals = property(_of_each_row(_standardized_residuals))
@@ -200,11 +231,9 @@ class Diagnostics:
     @property
     def vif(self) -> Float[Array, "*batch p"]:
         """The variance inflation factor of each column of X, (..., p). It is inf for a collinear column."""
-        X, y, weights = self._rows[:3]
-        arrays = {"X": (X, 2), "y": (y, 1), "weights": (weights, 1)}
-        (solution,), rows, ndim, dtype = self._fit._beside((self._fit._solution,), arrays)
+        solution, rows, ndim, dtype = _operands(self._fit, self._rows)
         job = Job(_vif_job, Plan.of(self._fit.intercept, dtype))
-        return dispatch.run_in_line(job, (inputs.with_a_row(Rows(*rows), dtype), solution), ndim, dtype)
+        return dispatch.run_in_line(job, (inputs.with_a_row(rows, dtype), solution), ndim, dtype)
 
     @property
     def durbin_watson(self) -> Float[Array, "*batch"]:

@@ -51,25 +51,18 @@ class Fit:
     intercept: bool
     """Whether the first coefficient is an intercept that jaxols added."""
     _cov_name: str
-    _is_ridge: bool
     _is_line: bool = False
     _columns: tuple | None = None  # if X was a data frame
 
     @classmethod
     def of(
-        cls,
-        solution: Solution | Deferred,
-        intercept: bool,
-        kind: Kind | None,
-        ridge: Any = None,
-        line: bool = False,
-        X: Any = None,
+        cls, solution: Solution | Deferred, intercept: bool, kind: Kind | None, line: bool = False, X: Any = None
     ) -> Fit:
         columns = None if line else inputs.column_names(X)
-        return cls(solution, intercept, "classical" if kind is None else kind.name, ridge is not None, line, columns)
+        return cls(solution, intercept, "classical" if kind is None else kind.name, line, columns)
 
     def tree_flatten_with_keys(self) -> tuple[tuple, tuple]:
-        static = self.intercept, self._cov_name, self._is_ridge, self._is_line, self._columns
+        static = self.intercept, self._cov_name, self._is_line, self._columns
         return ((jax.tree_util.GetAttrKey("_solution"), self._solution),), static
 
     @classmethod

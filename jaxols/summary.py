@@ -54,7 +54,7 @@ class Summary:
 
 def summarise(fit: Fit, names: Sequence[Any] | None, level: float) -> Summary:
     terms, status = _terms(fit, names), np.asarray(fit.status)
-    kind = "Ridge regression" if fit._is_ridge else "Least squares"
+    kind = "Ridge regression" if fit._field("ridge") is not None else "Least squares"
     kind = f"Weighted {kind.lower()}" if np.any(fit._solution.log_weight) else kind
     errors = f"Standard errors: {fit._cov_name}"
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of columns that hold only NaN

@@ -1,6 +1,9 @@
 """The same awkward rows by every route, with each number of the Fit held to mpmath."""
 
 import functools
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import jax
 import mpmath
@@ -10,9 +13,12 @@ import pytest
 
 import jaxols
 from jaxols import Status
+from jaxols.files import fitting
+from jaxols.files.reading import Dialect
+from jaxols.frames.options import Options
 
 N = 300
-KINDS = ["offsets", "late start", "gaps", "weights", "dying dummy", "outlier", "nearly exact", "cancelling"]
+KINDS = ["offsets", "late start", "gaps", "weights", "dying dummy", "outlier", "nearly exact", "cancelling", "wild y"]
 
 
 def awkward_rows(kind, dtype):
@@ -27,6 +33,8 @@ def awkward_rows(kind, dtype):
     y = X @ [1.5, -1.5] + noise / {"nearly exact": large * 30, "cancelling": large * 30}.get(kind, 1)
     if kind in ("offsets", "late start", "gaps", "weights"):
         X, y = X + np.array([large, 0]), y - large
+    if kind == "wild y":
+        y[11] = large
     if kind == "late start":
         y[: N * 2 // 3] = np.nan
     if kind == "gaps":
@@ -61,6 +69,24 @@ def exact_figures(kind, dtype, cov):
         return {name: np.array(value, float) for name, value in figures.items()}
 
 
+def exact_diagnostics(X, y, w, ridge):
+    used = ~np.isnan(np.c_[X, y]).any(1) & (w > 0)
+    with mpmath.workdps(80):
+        mp, root = (np.vectorize(function, otypes=[object]) for function in (mpmath.mpf, mpmath.sqrt))
+        A, y, w = (mp(a[used].astype(float)) for a in (np.c_[np.ones(len(y)), X], y, w))
+        gram, k = (A.T * w) @ A, A.shape[1]
+        inverse = np.array((mpmath.matrix((gram + np.diag([0] + [ridge] * (k - 1))).tolist()) ** -1).tolist())
+        r, h = y - A @ (inverse @ ((A.T * w) @ y)), w * ((A @ inverse) * A).sum(1)
+        figures = {"leverage": h, "loo_residuals": r / (1 - h), "loo_loss": w @ (r / (1 - h)) ** 2}
+        if not ridge:
+            e, df = root(w) * r, len(y) - k
+            internal, centred = e / root((1 - h) * (e @ e) / df), gram.diagonal() - gram[0] ** 2 / gram[0, 0]
+            figures |= {"standardized_residuals": internal, "cooks_distance": internal**2 * h / (1 - h) / k}
+            figures |= {"studentized_residuals": internal * root((df - 1) / (df - internal**2))}
+            figures |= {"durbin_watson": np.diff(e) @ np.diff(e) / (e @ e), "vif": (inverse.diagonal() * centred)[1:]}
+        return used, {name: np.array(value, float) for name, value in figures.items()}
+
+
 def as_table(X, y, w):
     return pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": y, "w": w, "g": 0})
 
@@ -84,6 +110,21 @@ def on_dask(X, y, w, cov):
     return jaxols.ols("y ~ a + b", frame, weights="w", cov=cov).fit
 
 
+def on_chunks(X, y, w, cov):
+    pytest.importorskip("dask.array")
+    grid = as_table(X, y, w).to_xarray().chunk(index=N // 3)
+    return jaxols.ols("y ~ a + b", grid, dim="index", weights="w", cov=cov).fit
+
+
+def streamed(X, y, w, cov):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(fitting, PART_BYTES=1000, fit_table=None):
+        as_table(X, y, w).to_parquet(path := Path(folder) / "rows.parquet", row_group_size=N // 7)
+        options = Options.of(None, "w", cov, None, None, None, None, 0.0, False, None)
+        return fitting.fit_file(
+            path, "y ~ a + b", options, Dialect("utf-8", *[None] * 6, (), ()), lambda done: None
+        ).fit
+
+
 ROUTES = {
     "fit": lambda X, y, w, cov: jaxols.fit(X, y, weights=w, cov=cov),
     "shuffled": lambda X, y, w, cov: jaxols.fit(
@@ -97,6 +138,8 @@ ROUTES = {
 FROM_SUMS = {
     "Moments": lambda X, y, w, cov: sum(jaxols.Moments.of(X[i::3], y[i::3], weights=w[i::3]) for i in range(3)).fit(),
     "dask": on_dask,
+    "chunks": on_chunks,
+    "file": streamed,
 }
 
 
@@ -117,10 +160,41 @@ def test_where_the_rows_are_at_hand(route, cov, dtype):
         assert_exact(ROUTES[route](*awkward_rows(kind, dtype), cov), kind, dtype, cov)
 
 
+@pytest.mark.parametrize("cov", ["classical", "HC3"])
 @pytest.mark.parametrize("route", FROM_SUMS)
-def test_from_sums(route):
+def test_from_sums(route, cov):
+    cov = "classical" if route == "Moments" else cov
     for kind in KINDS:
-        assert_exact(FROM_SUMS[route](*awkward_rows(kind, np.float64), "classical"), kind, np.float64, "classical")
+        assert_exact(FROM_SUMS[route](*awkward_rows(kind, np.float64), cov), kind, np.float64, cov)
+
+
+def assert_exact_diagnostics(X, y, w, ridge=0, transform=lambda function: function):
+    used, expected = exact_diagnostics(X, y, w, ridge)
+
+    def read(X, y, w):
+        diagnostics = jaxols.diagnose(jaxols.fit(X, y, weights=w, ridge=ridge), X, y, weights=w)
+        return {name: getattr(diagnostics, name) for name in expected}
+
+    with jax.enable_x64(X.dtype == np.float64):
+        figures = jax.device_get(transform(read)(X, y, w))
+    for name, found in figures.items():
+        exact = expected[name]
+        scale = np.maximum(abs(exact), np.median(abs(exact)))  # a residual may be near zero by chance
+        error = abs((found[used] if found.shape == used.shape else found) - exact) / scale
+        assert error.max() <= (1e-6 if X.dtype == np.float64 else 1e-3), name
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_diagnostics(dtype):
+    for kind in KINDS:
+        assert_exact_diagnostics(*awkward_rows(kind, dtype))
+    assert_exact_diagnostics(*awkward_rows("cancelling", dtype), transform=jax.jit)
+
+
+@pytest.mark.parametrize(("dtype", "ridge"), [(np.float64, 2.0**-22), (np.float32, 2.0**-7)])
+def test_leave_one_out_where_a_small_penalty_nearly_fits_every_row(rng, dtype, ridge):
+    X, y = rng.normal(size=(8, 12)).astype(dtype), rng.normal(size=8).astype(dtype)
+    assert_exact_diagnostics(X, y, np.ones_like(y), ridge)
 
 
 @pytest.mark.parametrize("route", [*ROUTES, *FROM_SUMS])

@@ -74,20 +74,14 @@ def solve_moments(operands: tuple[Moments, Any], plan: Plan) -> Solution:
     return _run(Job(stream.solved, plan), operands, ndim, plan.dtype, rule)
 
 
-def with_covariance(job: Job, solution: Solution, rows: Rows, data: Any, *others: Any, ridge: Any = None) -> Solution:
-    """The solution with the covariance of a job of `jobs.robust`, whose operands are it, the data and the others.
-
-    Groups and Windows hold their own penalty.
-    """
-    ndim = rows.y.ndim - 1
-    if not isinstance(data, Rows) and data.ridge is not None:
-        ridge = data.ridge[..., None] if isinstance(data, Windows) else data.ridge
+def with_covariance(job: Job, solution: Solution, rows: Rows, data: Any, *others: Any) -> Solution:
+    """The solution with the covariance of a job of `jobs.robust`, whose operands are it, the data and the others."""
+    ndim, operands = rows.y.ndim - 1, (solution, data, *others)
 
     def rule(own: tuple, d: tuple) -> tuple[Fields, Fields]:
-        changed, tangents = implicit.jvp(lambda own: dispatch.in_xla(job, own, ndim), own[0], d[0])
-        return changed, {name: shielded(tangent, own[0][0]._replace(**changed)) for name, tangent in tangents.items()}
+        changed, tangents = implicit.jvp(lambda own: dispatch.in_xla(job, own, ndim), own, d)
+        return changed, {name: shielded(tangent, own[0]._replace(**changed)) for name, tangent in tangents.items()}
 
-    operands = (solution, data, *others), ridge
     return solution._replace(**_run(Job(rereading.robust, job), operands, ndim, solution.coef.dtype, rule, rows))
 
 

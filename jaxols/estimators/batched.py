@@ -55,8 +55,8 @@ def _fit(X: Any, y: Any, intercept: bool, weights: Any, cov: Covariance, ridge: 
     inputs.check_columns(problem.rows.X, intercept)
     kind = covariance.resolve(cov, problem.batch_shape, problem.rows.y.shape[-1], problem.rows, X=X, y=y)
     solution = solve(problem, intercept)
-    solution = solution if kind is None else with_covariance(host.whole(solution), problem.rows, kind, problem.ridge)
-    return Fit.of(solution, intercept, kind, problem.ridge, line, X)
+    solution = solution if kind is None else with_covariance(host.whole(solution), problem.rows, kind)
+    return Fit.of(solution, intercept, kind, line, X)
 
 
 def solve(problem: Problem, intercept: bool) -> Solution | Deferred:
@@ -78,13 +78,11 @@ def solve(problem: Problem, intercept: bool) -> Solution | Deferred:
         return (design.solve if traced else primitive.solve)(inputs.to_device(problem), plan)
 
 
-def with_covariance(solution: Solution, rows: Rows, kind: Kind, ridge: Any = None) -> Solution:
+def with_covariance(solution: Solution, rows: Rows, kind: Kind) -> Solution:
     """In place of the classical one."""
     if rows.shape[1] == 0 or solution.status.size == 0:
         return solution
-    return jobs.with_covariance(
-        Job(robust.of_series, robust.Options(solution.plan())), solution, rows, rows, kind, ridge=ridge
-    )
+    return jobs.with_covariance(Job(robust.of_series, robust.Options(solution.plan())), solution, rows, rows, kind)
 
 
 def _solve_empty(problem: Problem, plan: Plan, xp: Any) -> Solution | Deferred:

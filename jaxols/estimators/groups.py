@@ -73,7 +73,7 @@ def fit_groups(
             layouts.of_ids(ids, count) if inputs.on_host(ids) else dispatch.run(Job(job.find, count), ids, 0, dtype)
         )
         solution = solve(rows, layout, ids, Plan.of(intercept, dtype, rows), kind, ridge)
-    return Fit.of(solution, intercept, kind, ridge, X=X)
+    return Fit.of(solution, intercept, kind, X=X)
 
 
 def solve(rows: Rows, layout: Layout, ids: Any, plan: Plan, kind: Kind | None, ridge: Any) -> Solution:

@@ -75,7 +75,7 @@ def fit_rolling(
         if isinstance(cov, HAC) and placement.ties and not inputs.is_traced(times):
             raise ValueError("HAC needs one row for each time, but times repeat. For a panel, use ols with entity=.")
         solution = solve(rows, extent, placement, plan, kind, ridge, inputs.check_flag("full", full))
-    return Fit.of(solution, intercept, kind, ridge, X=X)
+    return Fit.of(solution, intercept, kind, X=X)
 
 
 def solve(

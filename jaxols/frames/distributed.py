@@ -105,10 +105,10 @@ def _in_pieces(pieces: np.ndarray, options: Options, intercept: bool) -> Any:
     moments = parts.in_pairs(
         (dask.delayed(_moments)(intercept, *piece) for piece in pieces), dask.delayed(operator.add)
     )
-    fit = dask.delayed(Moments.fit)(moments, ridge=options.ridge)
     if (kind := covariance.resolve(options.cov, (), 0)) is None:
-        return fit
+        return dask.delayed(Moments.fit)(moments, ridge=options.ridge)
     kind_once, add = dask.delayed(kind, traverse=False), dask.delayed(functools.partial(jax.tree.map, np.add))
+    fit = dask.delayed(stream.for_scores)(moments, options.ridge, kind_once)
     scores = parts.in_pairs((dask.delayed(_scores)(fit, kind_once, *piece) for piece in pieces), add)
     return dask.delayed(_robust)(fit, kind_once, scores)
 

@@ -71,10 +71,10 @@ class TableResults(Results):
         # Later changes to the user's frame must not reach this one.
         is_pandas = frame.implementation.is_pandas()
         self._source = nw.from_native(frame.to_native().copy(deep=False)) if is_pandas else frame
-        kind, ridge = self._covariance(), inputs.as_penalties(options.ridge)
+        kind = self._covariance()
         with inputs.Scope(FLOAT64):
             solutions = [self._solve(data.rows(X, name), kind) for name in formula.responses]
-        fits = results.stacked([Fit.of(solution, formula.intercept, kind, ridge) for solution in solutions])
+        fits = results.stacked([Fit.of(solution, formula.intercept, kind) for solution in solutions])
         super().__init__(design, options, fits, table.frame.implementation)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -15,7 +15,6 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from jaxols.arrays import inputs
 from jaxols.backends import layouts
 from jaxols.estimators import stream
 from jaxols.frames import in_memory, results
@@ -81,10 +80,11 @@ class PartResults(Results):
         if found is None:
             raise ValueError("The table has no rows.")
         (self._group_keys, moments), design.terms, self._counts, backend = found
-        fits = results.stacked([own.fit(ridge=options.ridge) for own in moments])
-        if options.cov != "classical":
-            fits = _robust(design, options, fold, Keyed(self._group_keys, fits))
-        super().__init__(design, options, fits, backend)
+        if options.cov == "classical":
+            fits = [own.fit(ridge=options.ridge) for own in moments]
+        else:
+            fits = _robust(design, options, fold, Keyed(self._group_keys, moments))
+        super().__init__(design, options, results.stacked(fits), backend)
 
     def augment(self) -> Any:
         raise NotImplementedError("The rows were not kept. Call predict on each part.")
@@ -183,18 +183,18 @@ def joined(a: Keyed | None, b: Keyed | None, add: Callable[[Any, Any], Any]) -> 
     return Keyed(both.frame[rows], jax.tree.unflatten(jax.tree.structure(a.values if sums is None else sums), leaves))
 
 
-def _robust(design: Design, options: Options, fold: Fold, fitted: Keyed) -> Fit:
+def _robust(design: Design, options: Options, fold: Fold, moments: Keyed) -> list[Fit]:
     kind = Kind("clustered") if options.clusters else covariance.resolve(options.cov, (), 0)
     assert kind is not None
     add = functools.partial(joined, add=functools.partial(jax.tree.map, np.add))
-    found = fold(functools.partial(_scores, design, options, fitted, kind), add)
+    solutions = [stream.for_scores(own, options.ridge, kind)._solution for own in moments.values]
+    found = fold(functools.partial(_scores, design, options, Keyed(moments.keys, solutions), kind), add)
     assert found is not None
-    fits, solutions = fitted.values, []
     owners = Table(found.keys, options.by).groups(options.by).ids if options.clusters else None
-    for i, sums in enumerate(found.values):
-        solutions.append(stream.with_scores(fits[:, i]._solution, kind, sums, owners))
-    ridge = inputs.as_penalties(options.ridge)
-    return results.stacked([Fit.of(solution, fits.intercept, kind, ridge) for solution in solutions])
+    return [
+        Fit.of(stream.with_scores(solution, kind, sums, owners), design.formula.intercept, kind)
+        for solution, sums in zip(solutions, found.values, strict=True)
+    ]
 
 
 def _scores(design: Design, options: Options, fitted: Keyed, kind: Kind, part: Any) -> Keyed | None:
@@ -208,7 +208,7 @@ def _scores(design: Design, options: Options, fitted: Keyed, kind: Kind, part: A
     keys, X, layout = table.select(names)[rows] if names else None, design.columns(data), layouts.of_ids(ids, len(rows))
     owners = results.positions(keys, fitted.keys, options.by) if options.by else np.zeros(len(rows), int)
     sums = [
-        stream.scores(fitted.values[owners, i]._solution, Groups(data.rows(X, name), layout), kind)
-        for i, name in enumerate(design.formula.responses)
+        stream.scores(jax.tree.map(lambda a: a[owners], solution), Groups(data.rows(X, name), layout), kind)
+        for solution, name in zip(fitted.values, design.formula.responses, strict=True)
     ]
     return Keyed(keys, [own._replace(squares=None) for own in sums] if options.clusters else sums)

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jaxols.core.matrices import dot, greatest, nonzero, pack_triangle, unpack_triangle
-from jaxols.core.pair import Number, Pair, power_of_two, rounded, two_sum
+from jaxols.core.pair import Number, Pair, power_of_two, rounded, times_power_of_two, two_sum
 from jaxols.core.rows import Plan, Rows
 from jaxols.inference.covariance import Kind
 from jaxols.moments.moments import Origin, is_used, plain_noise, shifted, weight_of
@@ -47,6 +47,11 @@ class Bread(NamedTuple):
         root_rest = unpack_triangle(solution.root_rest)
         return bread._replace(coef=two_sum(coef, solution.coef_rest), root=two_sum(root, root_rest))
 
+    @classmethod
+    def prepare(cls, plan: Plan, sample: Any, solution: Solution) -> Bread:
+        """For a pass that is given the solution."""
+        return cls.of(plan, solution)
+
 
 class Score(NamedTuple):
     value: Float[Array, " k"]
@@ -62,12 +67,18 @@ class Meat(NamedTuple):
     without_residual: Int[Array, ""] | None = None  # the number of such rows
 
 
-def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
+def centred_row(plan: Plan, row: Rows, bread: Bread) -> tuple[Bool[Array, ""], Number, Number, Float[Array, ""]]:
+    """Whether the row is used, its part of Z, its residual and its weight."""
     used = is_used(plan, row)
-    (z, y), own = shifted(row, bread.origin, used, isinstance(bread.coef, Pair)), weight_of(plan, row, used)
-    z, weight = z if plan.intercept else z[1:], jnp.ones((), plan.working) if own is None else own
+    (z, y), weight = shifted(row, bread.origin, used, isinstance(bread.coef, Pair)), weight_of(plan, row, used)
+    z = z if plan.intercept else z[1:]
+    return used, z, y - dot(z, bread.coef), jnp.ones((), plan.working) if weight is None else weight
+
+
+def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
+    used, z, residual, weight = centred_row(plan, row, bread)
     turned = z * bread.per_size if _turns_last(plan, leverage_power) else dot(z, bread.root)
-    scale = weight * rounded(y - dot(z, bread.coef)) * bread.per_norm
+    scale = weight * rounded(residual) * bread.per_norm
     counts = used if row.weights is None else used & (row.weights != 0)
     if not leverage_power:
         return Score(rounded(turned) * scale, counts, jnp.asarray(False))
@@ -77,13 +88,22 @@ def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
     return Score(rounded(turned) * (scale / divisor), counts, rest < least)
 
 
-def needs_sharpening(xp: Any, solution: Solution, changed: Fields) -> Bool[Array, "*batch"]:
+def needs_sharpening(xp: Any, solution: Solution, has_given_up: Any) -> Bool[Array, "*batch"]:
     """Whether a plain sandwich may fall short of the promise, or has given up, as at a leverage near 1."""
-    dtype, k = solution.coef.dtype, solution.coef.shape[-1]
-    allowed = promise(dtype)[1] / float(np.finfo(dtype).eps) / _MARGIN
-    terms = xp.ldexp(abs(solution.shifted_coef), solution.exponent[..., -k:].astype(np.int32)).sum(-1)
-    is_short = (terms > allowed * solution.residual_norm) | ((solution.cond > allowed) & (solution.cond < np.inf))
-    return (residual_df(solution) > 0) & (is_short | (changed["test_df"] == 0))
+    growth = xp.maximum(cancellation(xp, solution), xp.where(solution.cond < np.inf, solution.cond, 1))
+    return (residual_df(solution) > 0) & ((growth > allowed_growth(solution.coef.dtype)) | has_given_up)
+
+
+def cancellation(xp: Any, solution: Solution) -> Float[Array, "*batch"]:
+    """The norms of the fitted terms over that of the residuals."""
+    exponent = solution.exponent[..., -solution.coef.shape[-1] :].astype(np.int32)
+    terms = (xp.ldexp if xp is np else times_power_of_two)(abs(solution.shifted_coef), exponent).sum(-1)
+    return xp.where(terms > 0, terms / solution.residual_norm, 0)
+
+
+def allowed_growth(dtype: Any) -> float:
+    """Of one rounding error, on its way into a standard error."""
+    return promise(dtype)[1] / float(np.finfo(dtype).eps) / _MARGIN
 
 
 def least_residual_share(dtype: Any) -> float:

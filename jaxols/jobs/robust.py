@@ -168,10 +168,6 @@ class _Runs:
         return None
 
 
-def _bread(plan: Plan, sample: Any, solution: Solution) -> Bread:
-    return Bread.of(plan, solution)
-
-
 def _terms(leverage_power: int, plan: Plan, row: Rows, bread: Bread) -> Scores:
     value, counts, lacks_residual = score(plan, leverage_power, row, bread)
     numbers = (Total(condition.astype(np.int32)) for condition in (counts, lacks_residual))
@@ -180,7 +176,7 @@ def _terms(leverage_power: int, plan: Plan, row: Rows, bread: Bread) -> Scores:
 
 @functools.cache
 def _part(leverage_power: int) -> Pass:
-    return Pass(_bread, functools.partial(_terms, leverage_power), lambda plan, totals, *_: totals)
+    return Pass(Bread.prepare, functools.partial(_terms, leverage_power), lambda plan, totals, *_: totals)
 
 
 @functools.cache
@@ -192,7 +188,7 @@ def _single_rows(kind: Kind) -> Pass:
     def finish(plan: Plan, totals: Any, bread: Bread, solution: Solution) -> Fields:
         return with_meat(plan, kind, solution, [Meat(totals[0], None, totals[1])])
 
-    return Pass(_bread, terms, finish)
+    return Pass(Bread.prepare, terms, finish)
 
 
 @functools.cache
@@ -213,7 +209,7 @@ def _in_runs(kind: Kind, span: int) -> Pass:
         squares = squares if whole is None else squares + (kind.lags + 1 - span) * whole[:, None] * whole
         return with_meat(plan, kind, solution, [Meat(squares / (kind.lags + 1), times)])
 
-    return Pass(_bread, terms, finish)
+    return Pass(Bread.prepare, terms, finish)
 
 
 _FROM_MEAT = Pass(nothing, nothing, lambda plan, totals, constants, given: with_meat(plan, *given))

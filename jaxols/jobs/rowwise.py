@@ -32,7 +32,7 @@ def of_fits(function: Function, operands: tuple, ndim: int, dtype: np.dtype) -> 
 
 def of_rows(function: Function, fits: tuple, rows: tuple, ndim: int, dtype: np.dtype) -> Any:
     """function((*fits, *rows)), which treats each row alone. X comes first among the rows."""
-    results = dispatch.at_once(Job(_of_rows, function), (fits, rows), ndim, dtype) if rows[0].shape[ndim] else None
+    results = dispatch.at_once(Job(on_stretches, function), (fits, rows), ndim, dtype) if rows[0].shape[ndim] else None
     return _or_in_xla(results, function, (*fits, *rows), dtype)
 
 
@@ -54,10 +54,12 @@ def _of_fits(function: Function, *operands: Any) -> Any:
     return function(operands)
 
 
-def _of_rows(backend: Backend, function: Function, operands: tuple, ndim: int) -> Any:
+def on_stretches(backend: Backend, function: Function, operands: tuple, ndim: int) -> Any:
+    """The job of `of_rows`."""
     (fits, rows), (n, p) = operands, operands[1][0].shape[ndim:]
     length = _STRETCH if n >= _STRETCH // 2 else 1
-    given = jax.tree.map(lambda a: np.expand_dims(a, ndim), fits), tabled(rows, ndim), stretches(np, n, length, ndim)
+    fits = jax.tree.map(lambda a: backend.xp.expand_dims(a, ndim), fits)
+    given = fits, tabled(rows, ndim), stretches(backend.xp, n, length, ndim)
     batch = Batch.of(given, ndim + 1, p, stretch=length, rows=n)
     batch = batch._replace(sharing=sharing_axes(batch.shape[:-1], rows[0].shape[:ndim], p))
     return backend.run(_on_a_stretch(length), function, None, given, batch)

@@ -16,7 +16,7 @@ from jaxols.jobs.groups import ABOUT_AN_ORIGIN, Groups
 from jaxols.moments import merging
 from jaxols.moments.double_word import EQUILIBRATION, double_word_moments, double_word_terms, given_equilibration
 from jaxols.moments.moments import Fading, Moments, Origin
-from jaxols.solve import stages
+from jaxols.solve import sharpening, stages
 from jaxols.solve.solution import Solution
 
 
@@ -60,7 +60,7 @@ def _in_own_units(plan: Plan, totals: Any, origin: Origin, moments: Moments) -> 
 _SUM = Pass(given_equilibration, double_word_terms, _ready_to_fade)
 _NEAR_SUM = ABOUT_AN_ORIGIN._replace(prepare=_own_origin, finish=_in_own_units)
 
-merged = each_fit(merging.merged)
+merged, rests = each_fit(merging.merged), each_fit(sharpening.rests)
 
 
 @each_fit

@@ -1,6 +1,6 @@
-"""Robust errors where a solution's last digits matter: residuals far below the fitted terms, or a leverage near 1.
+"""For where a solution's last digits matter: residuals far below the fitted terms, or a leverage near 1.
 
-The fit is solved again in double-word arithmetic, and its scores are then formed so too.
+The fit is solved again in double-word arithmetic, and its scores and diagnostics are then formed so too.
 """
 
 from typing import Any
@@ -14,25 +14,27 @@ from jaxols.core.pair import Pair, times_power_of_two
 from jaxols.core.passes import Pass
 from jaxols.core.rows import Plan
 from jaxols.moments.double_word import Equilibration, double_word_moments, double_word_terms
-from jaxols.moments.moments import Origin
+from jaxols.moments.moments import Moments, Origin
 from jaxols.solve.cholesky import cholesky, regress
 from jaxols.solve.equations import Equations
 from jaxols.solve.least_squares import penalised
 from jaxols.solve.solution import Fields, Solution
 from jaxols.solve.stages import penalty_in_units
 
-Given = tuple[Equilibration, Solution, Array | None]
+Given = tuple[Equilibration, Solution]
 
 
 def _about_own_origin(plan: Plan, sample: Any, given: Given) -> Equilibration:
-    found, solution, _ = given
+    found, solution = given
     return found._replace(origin=Origin(*(a.astype(plan.working) for a in (solution.x_origin, solution.y_origin))))
 
 
-def _rests(plan: Plan, totals: Any, found: Equilibration, given: Given) -> Fields:
-    (_, solution, ridge), moments, units = given, double_word_moments(plan, totals, found), found.scale.units
-    equations = Equations.of(moments, plan)
-    factor = cholesky(penalised(equations.gram, penalty_in_units(ridge, moments, plan)), equations.slack[equations.own])
+def rests(plan: Plan, moments: Moments, solution: Solution) -> Fields:
+    """What the solution lacks of that of these double-word moments, which are about its origin."""
+    assert moments.scale is not None
+    equations, units = Equations.of(moments, plan), moments.scale.units
+    penalty = penalty_in_units(solution.ridge, moments, plan)
+    factor = cholesky(penalised(equations.gram, penalty), equations.slack[equations.own])
     coef, columns = regress(factor, equations.cross, equations.yy)[0], prepend(0, units.x)[equations.own]
     length = pair.sqrt(factor.reciprocal_pivot.hi)
     root = factor.V * (length + factor.reciprocal_pivot.lo / nonzero(2 * length.hi))
@@ -47,4 +49,8 @@ def _rests(plan: Plan, totals: Any, found: Equilibration, given: Given) -> Field
     return {"coef_rest": rest(coef, units.y - columns, solution.shifted_coef), "root_rest": pack_triangle(root_rest)}
 
 
-SHARPENING = Pass(_about_own_origin, double_word_terms, _rests)
+def _finish(plan: Plan, totals: Any, found: Equilibration, given: Given) -> Fields:
+    return rests(plan, double_word_moments(plan, totals, found), given[1])
+
+
+SHARPENING = Pass(_about_own_origin, double_word_terms, _finish)

@@ -74,13 +74,14 @@ class Solution(NamedTuple):
     kept: Bool[Array, "*batch k"]
     is_rounding: Bool[Array, "*batch k"]  # whether both the coefficient and the residuals are zero up to rounding
     log_weight: Float[Array, "*batch"] | None = None  # the sum of the logarithms of the weights
+    ridge: Float[Array, "*batch"] | None = None
     meat: Float[Array, "*batch k*(k+1)//2"] | None = None  # the covariance is sigma² root meat root'; None for identity
     effective_df: Float[Array, "*batch"] | None = None  # takes the place of nobs - rank under a penalty or fading
     test_df: Float[Array, "*batch"] | None = None  # of t statistics, where that differs from the residuals'
     effective_nobs: Float[Array, "*batch"] | None = None  # of rows that fade; the norms are scaled to it
     fitted: Float[Array, "*batch"] | None = None  # of a window, at its own last row
     forecast: Float[Array, "*batch"] | None = None  # at that row, from the window before
-    coef_rest: Float[Array, "*batch k"] | None = None  # what shifted_coef lacks, while a sandwich needs that
+    coef_rest: Float[Array, "*batch k"] | None = None  # what shifted_coef lacks, while work on the rows needs that
     root_rest: Float[Array, "*batch k*(k+1)//2"] | None = None
 
     def plan(self) -> Plan:
@@ -126,6 +127,7 @@ def shapes(
     }
     optional = dict.fromkeys(Solution._field_defaults, False) | {
         "log_weight": weighted,
+        "ridge": ridge,
         "meat": ridge,
         "effective_df": ridge,
     }

@@ -82,7 +82,7 @@ def solve_plain(moments: Moments, ridge: Array | None, plan: Plan, min_obs: Any 
     next_stage = choose(_is_in_range(moments), next_stage, Stage.DOUBLE_WORD)
     if plan.shared:
         next_stage = choose(moments.yy == moments.yy, next_stage, Stage.PLAIN)
-    return finished(solution._replace(next_stage=next_stage), plan)
+    return finished(solution._replace(next_stage=next_stage, ridge=ridge), plan)
 
 
 def solve_double_word(
@@ -114,7 +114,8 @@ def solve_double_word(
     status = choose(has_negative_weight, Status.INVALID_WEIGHTS, choose(has_infinity, Status.NON_FINITE, status))
     if ridge is not None:
         status = choose(ridge < 0, Status.INVALID_WEIGHTS, choose(ridge < np.inf, status, Status.NON_FINITE))
-    return finished(_in_own_units(solution, units, plan)._replace(status=status, next_stage=next_stage), plan)
+    solution = _in_own_units(solution, units, plan)
+    return finished(solution._replace(status=status, next_stage=next_stage, ridge=ridge), plan)
 
 
 def can_refine(plan: Plan, has_ridge: bool) -> bool:
