@@ -98,6 +98,8 @@ def batches():
         }
         if shape[2] > 1:
             cases |= {f"condition 1e{power}": ((with_condition(X, 10**power), y), 1) for power in (2, 4, 8)}
+            collinear = with_condition(X, 1e8)
+            cases["condition 1e8 and exact fits"] = (collinear, 1 + collinear.sum(-1)), 1
         for name, (data, target) in cases.items():
             report(f"{named(*shape)}, {name}", against_bare_solvers(data, X, y), target)
 
@@ -132,13 +134,12 @@ def others():
 
 
 def shared():
-    comparisons("50000 responses of one design, against NumPy's pinv and rss (ms)")
+    comparisons("Responses of one design, against NumPy's pinv and rss (ms)")
     for dtype in (np.float64, np.float32):
-        y = problem(50000, 500, 1, dtype=dtype)[1]
-        for p in (8, 32, 64):
-            X = problem(1, 500, p, dtype=dtype)[0][0]
+        for fits, n, p in [(50000, 500, 8), (50000, 500, 32), (50000, 500, 64), (100000, 120, 64)]:
+            X, y = problem(1, n, p, dtype=dtype)[0][0], problem(fits, n, 1, dtype=dtype)[1]
             peer = {"NumPy": functools.partial(peers.numpy_shared_design, with_constant(X), y)}
-            report(f"{named(len(y), 500, p)}, {np.dtype(dtype)}", race(ours(X, y) | peer, options.budget), 1)
+            report(f"{named(fits, n, p)}, {np.dtype(dtype)}", race(ours(X, y) | peer, options.budget), 1)
 
 
 def float32():

@@ -1,6 +1,6 @@
 """Time groups, windows, tables and grids beside their peers, and print the tables of docs/benchmarks.md.
 
-python benchmarks/ragged.py [groups] [windows] [tables] [grids] [commands]
+python benchmarks/ragged.py [groups] [windows] [tables] [grids] [new_terms] [commands]
 """
 
 import functools
@@ -17,10 +17,12 @@ import pandas as pd
 import polars as pl
 import polars_ds
 import polars_ols  # noqa: F401  (adds least_squares to expressions)
+import statsmodels.formula.api as smf
 import xarray as xr
-from markdown_tables import compare, comparisons
+from markdown_tables import compare, comparisons, header, ms, row
 
 import jaxols
+from jaxols.timing import seconds
 
 GROUPS, ROWS = 20_000, 252
 rng = np.random.default_rng(0)
@@ -38,6 +40,10 @@ def as_frame(X, y, **more):
 
 def full(fit):
     return fit.coef, fit.stderr, fit.r2, fit.status
+
+
+def full_windows(*arguments, **options):
+    return full(jaxols.fit_rolling(*arguments, **options))
 
 
 def group_peers(frame, names):
@@ -59,6 +65,15 @@ def window_peers(frame, names, window):
     }
 
 
+def recursive_peers(frame, names, halflife):
+    """polars-ds has no fading."""
+    rls = pl.col("y").least_squares.rls(*names, half_life=halflife, add_intercept=True, mode="coefficients")
+    expressions = {"polars-ols": rls}
+    if halflife is None:
+        expressions["polars-ds"] = polars_ds.recursive_lin_reg(*names, target="y", start_with=10, add_bias=True)
+    return {name: functools.partial(frame.select, expression) for name, expression in expressions.items()}
+
+
 def groups():
     comparisons("`fit_groups`, 4 columns")
     in_order = np.repeat(np.arange(GROUPS), ROWS)
@@ -78,14 +93,17 @@ def windows():
     X, y = problem(GROUPS * ROWS, 4)
     batch = X.reshape(GROUPS, ROWS, 4), y.reshape(GROUPS, ROWS)
     peers = window_peers(*as_frame(X, y, g=np.repeat(np.arange(GROUPS), ROWS)), 60)
-    compare("20000 × 252 × 4, window 60", lambda: full(jaxols.fit_rolling(*batch, 60)), peers)
+    compare("20000 × 252 × 4, window 60", lambda: full_windows(*batch, 60), peers)
     for p in (4, 1):
         X, y = problem(5 * 10**6, p)
-        for window in (20, 5000):
-            ours = functools.partial(jaxols.fit_rolling, X, y, window)
-            compare(
-                f"5000000 × {p}, window {window}", lambda ours=ours: full(ours()), window_peers(*as_frame(X, y), window)
-            )
+        table, times = as_frame(X, y), rng.integers(1, 4, len(y)).cumsum()
+        cases = {f"window {window}": ({"window": window}, window_peers(*table, window)) for window in (20, 5000)}
+        if p == 4:
+            cases["expanding"] = {}, recursive_peers(*table, None)
+            cases["half-life 20"] = {"halflife": 20}, recursive_peers(*table, 20)
+            cases["calendar window, against one of 45 rows"] = {"window": 90, "times": times}, window_peers(*table, 45)
+        for case, (options, peers) in cases.items():
+            compare(f"5000000 × {p}, {case}", functools.partial(full_windows, X, y, **options), peers)
     frame, a, b = as_frame(X, y)[0], pd.Series(X[:, 0]), pd.Series(y)
     slopes = {
         "polars cov/var": lambda: frame.select(
@@ -93,7 +111,7 @@ def windows():
         ),
         "pandas cov/var": lambda: a.rolling(60).cov(b) / a.rolling(60).var(),
     }
-    compare("5000000 × 1, window 60, against the slope alone", lambda: full(jaxols.fit_rolling(X, y, 60)), slopes)
+    compare("5000000 × 1, window 60, against the slope alone", lambda: full_windows(X, y, 60), slopes)
 
 
 def tables():
@@ -120,6 +138,24 @@ def grids():
         compare(case, lambda ds=ds: jaxols.ols("temp ~ time", ds, dim="time").to_xarray(), peers)
 
 
+def new_terms():
+    header('Adding a term to `ols(..., cov="HC1").tidy()` on 1000 rows (ms)', "terms", "jaxols", "again", "statsmodels")
+    frame, names = as_frame(*problem(1000, 12))
+    frame = frame.to_pandas()
+
+    def ours(formula):
+        return jaxols.ols(formula, frame, cov="HC1").tidy()
+
+    def theirs(formula):
+        return smf.ols(formula, frame).fit(cov_type="HC1").conf_int()
+
+    for count in (5, 6, 7, 11, 12):  # the first also imports, and compiles what no width changes
+        jobs = [functools.partial(job, "y ~ " + " + ".join(names[:count])) for job in (ours, ours, theirs)]
+        times = [seconds(job) for job in jobs]
+        if count > 5:
+            row(count, *map(ms, times))
+
+
 def commands():
     comparisons("Whole processes")
 
@@ -142,6 +178,6 @@ def commands():
 
 
 if __name__ == "__main__":
-    for run in (groups, windows, tables, grids, commands):
+    for run in (groups, windows, tables, grids, new_terms, commands):
         if run.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             run()

@@ -117,12 +117,14 @@ def on_chunks(X, y, w, cov):
 
 
 def streamed(X, y, w, cov):
+    options, dialect = (
+        Options.of(None, "w", cov, None, None, None, None, 0.0, False, None),
+        Dialect("", *[None] * 6, (), ()),
+    )
     with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(fitting, PART_BYTES=1000, fit_table=None):
-        as_table(X, y, w).to_parquet(path := Path(folder) / "rows.parquet", row_group_size=N // 7)
-        options = Options.of(None, "w", cov, None, None, None, None, 0.0, False, None)
-        return fitting.fit_file(
-            path, "y ~ a + b", options, Dialect("utf-8", *[None] * 6, (), ()), lambda done: None
-        ).fit
+        for i in range(3):
+            as_table(X, y, w)[i::3].to_parquet(Path(folder) / f"{i}.parquet")
+        return fitting.fit_file(Path(folder), "y ~ a + b", options, dialect, lambda done: None).fit
 
 
 ROUTES = {
