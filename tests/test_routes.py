@@ -119,7 +119,7 @@ def on_chunks(X, y, w, cov):
 def streamed(X, y, w, cov):
     options, dialect = (
         Options.of(None, "w", cov, None, None, None, None, 0.0, False, None),
-        Dialect("", *[None] * 6, (), ()),
+        Dialect("", *[None] * 6, (), ["1000000000"]),
     )
     with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(fitting, PART_BYTES=1000, fit_table=None):
         for i in range(3):
