@@ -11,6 +11,8 @@ from jaxols.backends.cpu.code import Code
 
 _FLUSH_TO_ZERO = {"x86_64": 0x8040, "aarch64": 1 << 24, "arm64": 1 << 24}  # in MXCSR, and in FPCR
 
+_helpers: dict[Machine, dict[str, int]] = {}  # their addresses
+
 
 @functools.cache
 def host() -> Machine | None:
@@ -49,13 +51,24 @@ def flush_subnormals(code: Code, machine: Machine) -> Callable[[], None]:
 
 
 def load(text: str, name: str, prototype: Any, machine: Machine) -> Any:
-    """One function of a module of IR, compiled, as a ctypes function of this prototype."""
-    module, target = _optimised(text, machine)
-    engine = _llvm().create_mcjit_compiler(module, target)
+    """One function of a module of IR, compiled, as a ctypes function of this prototype.
+
+    Its other external functions are helpers, which their names identify. Each is compiled once, for all modules.
+    """
+    (module, target), known = _optimised(text, machine), _helpers.setdefault(machine, {})
+    engine, external = _llvm().create_mcjit_compiler(module, target), _llvm().Linkage.external
+    helpers = [
+        own for own in module.functions if own.linkage == external and not own.is_declaration and own.name != name
+    ]
+    new = [helper.name for helper in helpers if helper.name not in known]
+    for helper in helpers:
+        if helper.name in known:
+            helper.linkage = "available_externally"
+            engine.add_global_mapping(helper, known[helper.name])
     engine.finalize_object()
-    function = prototype(engine.get_function_address(name))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # a thread may still be in its code when Python exits
-    return function
+    known |= {helper: engine.get_function_address(helper) for helper in new}
+    return prototype(engine.get_function_address(name))
 
 
 def assembly(text: str, machine: Machine) -> str:

@@ -81,7 +81,7 @@ def store(source: Buffer, addresses: Value) -> None:
 
 
 def _storer(caller: Code, name: str, dtype: np.dtype, lanes: int) -> str:
-    code = Code(f"internal void {name}(ptr noalias %source, ptr %addresses, i64 %length) noinline #0", caller.others)
+    code = Code(f"void {name}(ptr noalias %source, ptr %addresses, i64 %length) noinline #0", caller.others)
     addresses, length = code.load("%addresses", INDEX, lanes), Value(code, "%length", INDEX)
     targets = [code.as_pointer(code.lane(addresses, lane)) for lane in range(lanes)]
     for turn in code.range(0, length, lanes):
@@ -102,7 +102,7 @@ def in_memory(addresses: Value) -> str:
 def _loader(caller: Code, name: str, dtype: np.dtype, lanes: int, vector_lanes: int) -> str:
     """One function serves all arrays with items of one size. It goes along the axis on which they lie together."""
     parameters = ", ".join(f"i64 %{parameter}" for parameter in _PARAMETERS)
-    code = Code(f"internal void {name}(ptr noalias %target, ptr %addresses, {parameters}) noinline #0", caller.others)
+    code = Code(f"void {name}(ptr noalias %target, ptr %addresses, {parameters}) noinline #0", caller.others)
     rows, columns, row_stride, column_stride, target_stride = (Value(code, f"%{a}", INDEX) for a in _PARAMETERS)
     size, addresses = dtype.itemsize, code.load("%addresses", INDEX, lanes)
     bases = [code.as_pointer(code.lane(addresses, lane)) for lane in range(lanes)]
