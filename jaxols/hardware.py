@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jaxols
-from jaxols.backends.cpu.threads import cores
+from jaxols.backends.threads import cores
 from jaxols.timing import copy_bandwidth, full_fit, race, seconds
 
 BACKENDS = ("cpu", "gpu", "tpu")

@@ -14,6 +14,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxols import Cluster, ols
+from jaxols.backends import threads
 from tests.test_tables import as_pandas
 
 N = 60
@@ -198,3 +199,12 @@ def test_labels_of_two_levels():
     assert_array_equal(results.predict(frame).fitted_ols, results.augment().fitted_ols)
     with pytest.raises(ValueError, match="Did you mean 'Close_"):
         ols("Close ~ firm", frame)
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_keys_that_several_cores_number(kind, monkeypatch):
+    monkeypatch.setattr(threads, "_ROWS_WORTH_A_THREAD", 2)
+    monkeypatch.setattr(threads, "cores", lambda: 7)
+    labels = [[NFC, NFD][i > 40] if own == 1 else ["b", "", None][own] for i, own in enumerate(ids)]
+    found = ols("y ~ x", table_of(kind, pa.array(labels)), by="k").fit
+    assert_allclose(found.coef, [sm.OLS(Y[ids == i], sm.add_constant(X[ids == i])).fit().params for i in range(3)])

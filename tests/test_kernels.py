@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxols
 from jaxols import Status
-from jaxols.backends.cpu import allocation, calls, kernel, machine, passes, threads
+from jaxols.backends import threads
+from jaxols.backends.cpu import allocation, calls, kernel, machine, passes
 from jaxols.moments.double_word import EQUILIBRATION
 from jaxols.solve import stages
 from jaxols.solve.refinement import REFINEMENT

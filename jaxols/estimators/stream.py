@@ -139,7 +139,7 @@ def for_scores(moments: Moments, ridge: Any, kind: Kind) -> Fit:
     """The fit of host moments, sharpened if its robust covariance may need that: there is no second try."""
     fit = moments.fit(ridge=ridge)
     with np.errstate(all="ignore"):
-        if not needs_sharpening(np, fit._solution, kind.leverage_power > 0).any():
+        if not (kind.leverage_power or needs_sharpening(np, fit._solution).any()):
             return fit
     job, operands = Job(stream.rests, moments._plan), (moments._sums, fit._solution)
     return replace(fit, _solved=fit._solution._replace(**dispatch.run(job, operands, len(fit.shape), moments._dtype)))

@@ -9,6 +9,7 @@ import narwhals as nw
 import numpy as np
 from jaxtyping import Int
 
+from jaxols.backends import threads
 from jaxols.frames import storage
 from jaxols.frames.storage import composed
 
@@ -25,22 +26,44 @@ def of_series(series: nw.Series) -> Groups:
         raise TypeError(f"The column {series.name!r} holds lists or records. Make a column of each part.")
     if series.dtype.is_float():  # NaN is missing too, and zero has one sign
         series = series.fill_nan(None) + 0.0
-    heads = _run_heads(series)
-    codes, order = _codes(series if heads is None else series[heads])
+    if (heads := _run_heads(series)) is not None:
+        ids, rows = _sorted(series[heads])
+        return Groups(np.repeat(ids, np.diff(heads, append=len(series))), heads[rows])
+    parts = threads.slices(len(series))
+    return _sorted(series) if len(parts) == 1 else _in_parts(series, parts)
+
+
+def _in_parts(series: nw.Series, parts: list[slice]) -> Groups:
+    """Each core hashes its own rows, and only one row of each value that it finds is looked at again."""
+    size = len(series) // len(parts)
+    found = threads.mapped(lambda part: _as_they_come(series[part])[0], parts, size)
+    heads = np.concatenate([own.rows + part.start for own, part in zip(found, parts, strict=True)])
+    groups, ids = _sorted(series[heads]), np.empty(len(series), np.int32)
+    ranks = np.split(groups.ids, np.cumsum([len(own.rows) for own in found]))
+    threads.mapped(lambda i: ranks[i].take(found[i].ids, out=ids[parts[i]], mode="clip"), range(len(parts)), size)
+    return Groups(ids, heads[groups.rows])
+
+
+def _as_they_come(series: nw.Series) -> tuple[Groups, nw.Series]:
+    """In no order; and what to sort them by."""
+    codes, order = _codes(series)
     rows = np.empty(int(codes.max()) + 1, np.intp)
     rows[codes] = np.arange(len(codes))
+    return Groups(codes, rows), order
+
+
+def _sorted(series: nw.Series) -> Groups:
+    (codes, rows), order = _as_they_come(series)
     labels = order[rows].alias("label").to_frame().with_row_index("code")
     by_label = labels.sort("label", nulls_last=True)["code"].to_numpy()
-    rank = np.empty(len(rows), np.int32)
+    rank, rows = np.empty(len(rows), np.int32), rows[by_label]
     rank[by_label] = np.arange(len(rows))
-    rows = rows[by_label] if heads is None else heads[rows[by_label]]
     if series.dtype in (nw.String, nw.Categorical, nw.Enum):
         is_plain = series.dtype == nw.String or not series.implementation.is_pyarrow()
         if not _is_composed(labels["label"] if is_plain else series[rows]):
             merged = _merged(series[rows])
             rank, rows = merged.ids[rank], rows[merged.rows]
-    ids = rank.take(codes)
-    return Groups(ids if heads is None else np.repeat(ids, np.diff(heads, append=len(series))), rows)
+    return Groups(rank.take(codes), rows)
 
 
 def _is_composed(labels: nw.Series) -> bool:

@@ -88,10 +88,10 @@ def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
     return Score(rounded(turned) * (scale / divisor), counts, rest < least)
 
 
-def needs_sharpening(xp: Any, solution: Solution, has_given_up: Any) -> Bool[Array, "*batch"]:
-    """Whether a plain sandwich may fall short of the promise, or has given up, as at a leverage near 1."""
+def needs_sharpening(xp: Any, solution: Solution) -> Bool[Array, "*batch"]:
+    """Whether a plain sandwich may fall short of the promise, whatever the leverages."""
     growth = xp.maximum(cancellation(xp, solution), xp.where(solution.cond < np.inf, solution.cond, 1))
-    return (residual_df(solution) > 0) & ((growth > allowed_growth(solution.coef.dtype)) | has_given_up)
+    return growth > allowed_growth(solution.coef.dtype)
 
 
 def cancellation(xp: Any, solution: Solution) -> Float[Array, "*batch"]:
@@ -123,7 +123,10 @@ def running_totals(scores: Float[Array, "rows k"], span: int) -> Float[Array, "r
 
 
 def with_meat(plan: Plan, kind: Kind, solution: Solution, ways: list[Meat]) -> Fields:
-    """The fields that change. After two ways of clustering comes that of their intersection."""
+    """The fields that change. After two ways of clustering comes that of their intersection.
+
+    A covariance that is not defined, or that is left for a sharpened solution, has no degrees of freedom.
+    """
     df, nobs, (meat, clusters, without_residual) = residual_df(solution), sample_size(solution), ways[0]
     if clusters is None:
         meat, test_df = (meat * (nobs / nonzero(df)) if kind.corrects_df else meat), df
@@ -139,6 +142,8 @@ def with_meat(plan: Plan, kind: Kind, solution: Solution, ways: list[Meat]) -> F
         root = _root(solution).astype(plan.working) / _per_size(plan, solution)[:, None]
         meat, inflation = dot(root.T, dot(meat, root)), greatest((root**2).sum(1))
         is_defined &= inflation * plain_noise(plan, solution.nobs) <= promise(plan.dtype)[1] / _MARGIN
+    if plan.may_sharpen:
+        is_defined &= ~needs_sharpening(jnp, solution)
     test_df = jnp.where(is_defined, test_df, 0)
     meat = (meat * df).astype(plan.dtype)
     stderr = refreshed(solution._replace(root=_root(solution), meat=meat, test_df=test_df)).stderr

@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxols.backends.cpu import machine, threads
+from jaxols.backends import threads
+from jaxols.backends.cpu import machine
 from jaxols.backends.cpu.buffers import Machine
 
 _TARGET = "jaxols_kernel"

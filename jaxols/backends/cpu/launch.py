@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxols.backends.cpu import allocation, calls, machine, tables, threads
+from jaxols.backends import threads
+from jaxols.backends.cpu import allocation, calls, machine, tables
 from jaxols.backends.cpu.allocation import address
 from jaxols.backends.cpu.calls import WORTH_A_THREAD
 from jaxols.backends.cpu.frame import Phase

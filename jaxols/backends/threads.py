@@ -15,6 +15,8 @@ from typing import Any
 exiting = threading.Event()
 """Once it is set, calls that are still running on other threads than the main one give up."""
 
+_ROWS_WORTH_A_THREAD = 100_000
+
 _requests: queue.SimpleQueue[tuple[Future, Callable[[], None]]] = queue.SimpleQueue()
 _helpers: list[threading.Thread] = []
 
@@ -46,6 +48,24 @@ def share(work: Callable[[Iterator[Any]], None], tasks: Sequence[Any], threads: 
     finally:
         collections.deque(left, maxlen=0)
         _join([future for future in futures if not future.cancel()])
+
+
+def mapped(function: Callable[[Any], Any], items: Sequence[Any], rows: int) -> list[Any]:
+    """function of each item, on several cores if each has enough rows. It should spend its time outside Python."""
+    results: list[Any] = [None] * len(items)
+
+    def work(numbers: Iterator[int]) -> None:
+        for i in numbers:
+            results[i] = function(items[i])
+
+    share(work, range(len(items)), min(cores(), len(items)) if rows >= _ROWS_WORTH_A_THREAD else 1)
+    return results
+
+
+def slices(rows: int) -> list[slice]:
+    """One for each core that so many rows are worth."""
+    count = max(min(cores(), rows // _ROWS_WORTH_A_THREAD), 1)
+    return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
 def _start_helpers(count: int) -> None:
