@@ -55,11 +55,11 @@ class Outputs(NamedTuple):
     def allocate(self, reuse: Mapping[str, np.ndarray]) -> tuple[Any, list[int]]:
         """The pytree of arrays, and their addresses. Those in reuse serve again if they have the right shape."""
         blocks, starts = zip(*map(aligned, self.block_sizes), strict=True)  # pages that are never touched cost nothing
-        arrays, addresses = [], []
-        for name, shape, dtype, block, offset in self.arrays:
-            is_reused = name in reuse and reuse[name].shape == shape
-            arrays.append(reuse[name] if is_reused else np.ndarray(shape, dtype, blocks[block], offset))
-            addresses.append(address(reuse[name]) if is_reused else starts[block] + offset)
+        arrays = [np.ndarray(shape, dtype, blocks[block], offset) for _, shape, dtype, block, offset in self.arrays]
+        addresses = [starts[block] + offset for _, _, _, block, offset in self.arrays]
+        for i, output in enumerate(self.arrays if reuse else ()):
+            if output.name in reuse and reuse[output.name].shape == output.shape:
+                arrays[i], addresses[i] = reuse[output.name], address(reuse[output.name])
         return self.structure.unflatten(arrays), addresses
 
 
