@@ -18,7 +18,17 @@ from jaxols.files.reading import Dialect
 from jaxols.frames.options import Options
 
 N = 300
-KINDS = ["offsets", "late start", "gaps", "weights", "dying dummy", "outlier", "nearly exact", "cancelling", "wild y"]
+KINDS = [
+    "offsets",
+    "late start",
+    "gaps",
+    "weights",
+    "dying dummy",
+    "outlier",
+    "nearly exact",
+    "cancelling",
+    "wild y",
+]
 
 
 def awkward_rows(kind, dtype):
@@ -57,8 +67,9 @@ def exact_figures(kind, dtype, cov):
         r = y - A @ coef
         rss, tss = w @ r**2, w @ (y - w @ y / w.sum()) ** 2
         V = inverse * rss / df
-        if cov == "HC3":
-            scores = (A @ inverse).T * (w * r / (1 - w * ((A @ inverse) * A).sum(1)))
+        if cov != "classical":
+            rest = 1 - w * ((A @ inverse) * A).sum(1) if cov == "HC3" else 1
+            scores = (A @ inverse).T * (w * r / rest)
             V = scores @ scores.T
         stderr = np.array(list(map(mpmath.sqrt, V.diagonal())))
         wald = coef[1:] @ np.array((mpmath.matrix(V[1:, 1:].tolist()) ** -1).tolist()) @ coef[1:] / 2
@@ -155,14 +166,14 @@ def assert_exact(fit, kind, dtype, cov):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("cov", ["classical", "HC3"])
+@pytest.mark.parametrize("cov", ["classical", "HC0", "HC3"])
 @pytest.mark.parametrize("route", ROUTES)
 def test_where_the_rows_are_at_hand(route, cov, dtype):
     for kind in KINDS:
         assert_exact(ROUTES[route](*awkward_rows(kind, dtype), cov), kind, dtype, cov)
 
 
-@pytest.mark.parametrize("cov", ["classical", "HC3"])
+@pytest.mark.parametrize("cov", ["classical", "HC0", "HC3"])
 @pytest.mark.parametrize("route", FROM_SUMS)
 def test_from_sums(route, cov):
     cov = "classical" if route == "Moments" else cov
@@ -207,3 +218,15 @@ def test_a_null_effect_in_an_exact_fit_has_no_t(route):
         fit = (ROUTES | FROM_SUMS)[route](X, np.where(X[:, 0], high, low), np.ones(N), "classical")
         assert np.isnan([fit.tvalue[2], fit.pvalue[2], fit.t_test([0, 0, 1]).pvalue]).all()
         assert fit.pvalue[1] == 0
+
+
+def test_a_robust_error_far_below_the_classical_one(rng):
+    x, y, noise = rng.normal(size=(3, 40))
+    X = np.c_[x, x / 2 + 1e-7 * noise]
+    X[7] = 0.03, 0  # this row alone decides the first slope, and is fitted all but exactly
+    with mpmath.workdps(80):
+        A, b = mpmath.matrix(X), mpmath.matrix(y)
+        solver = (A.T * A) ** -1 * A.T
+        scores = np.array((solver * mpmath.diag(b - A * solver * b)).tolist(), float)
+    found = jaxols.fit(X, y, intercept=False, cov="HC0").stderr
+    np.testing.assert_allclose(found, np.linalg.norm(scores, axis=1), rtol=1e-6)

@@ -15,7 +15,7 @@ from jaxols.core.ranges import Layout
 from jaxols.core.rows import Plan, Rows
 from jaxols.derivatives import jobs
 from jaxols.inference.covariance import Kind
-from jaxols.inference.sandwich import Meat, needs_sharpening
+from jaxols.inference.sandwich import Meat
 from jaxols.jobs import robust, stream
 from jaxols.jobs.groups import Groups
 from jaxols.jobs.robust import Scores
@@ -135,20 +135,16 @@ def of_groups(rows: Rows, layout: Layout, intercept: bool, dtype: np.dtype) -> M
     return Moments(sums, Plan.of(intercept, dtype, rows))
 
 
-def for_scores(moments: Moments, ridge: Any, kind: Kind) -> Fit:
-    """The fit of host moments, sharpened if its robust covariance may need that: there is no second try."""
-    fit = moments.fit(ridge=ridge)
-    with np.errstate(all="ignore"):
-        if not (kind.leverage_power or needs_sharpening(np, fit._solution).any()):
-            return fit
-    job, operands = Job(stream.rests, moments._plan), (moments._sums, fit._solution)
-    return replace(fit, _solved=fit._solution._replace(**dispatch.run(job, operands, len(fit.shape), moments._dtype)))
+def sharpened(moments: Moments, solution: Solution) -> Solution:
+    """The solution of these host moments, for robust errors that plain arithmetic cannot settle."""
+    job, operands = Job(stream.rests, moments._plan), (moments._sums, solution)
+    return solution._replace(**dispatch.run(job, operands, len(moments.shape), moments._dtype))
 
 
 def scores(solution: Solution, rows: Rows | Groups, kind: Kind) -> Scores:
     """What a robust covariance needs of one piece of the host rows. The pieces' scores add up."""
-    ndim = 0 if isinstance(rows, Groups) else solution.status.ndim
-    return dispatch.run(Job(robust.of_part, solution.plan()), (solution, rows, kind), ndim, solution.coef.dtype)
+    ndim, plan = 0 if isinstance(rows, Groups) else solution.status.ndim, _plan_of_scores(solution)
+    return dispatch.run(Job(robust.of_part, plan), (solution, rows, kind), ndim, plan.dtype)
 
 
 def with_scores(solution: Solution, kind: Kind, sums: Scores, owners: np.ndarray | None = None) -> Solution:
@@ -160,9 +156,13 @@ def with_scores(solution: Solution, kind: Kind, sums: Scores, owners: np.ndarray
         (count, k), total = solution.coef.shape, sums.total
         squares = np.stack([np.bincount(owners, total[:, i] * total[:, j], count) for i, j in np.ndindex(k, k)], -1)
         meat = Meat(squares.reshape(count, k, k), np.bincount(owners, sums.rows > 0, count))  # type: ignore[arg-type]
-    solution = solution._replace(coef_rest=None, root_rest=None)
-    job, operands = Job(robust.from_meat, solution.plan()), (solution, [meat], kind)
-    return solution._replace(**dispatch.run(job, operands, solution.status.ndim, solution.coef.dtype))
+    plan, solution = _plan_of_scores(solution), solution._replace(coef_rest=None, root_rest=None)
+    changed = dispatch.run(Job(robust.from_meat, plan), (solution, [meat], kind), solution.status.ndim, plan.dtype)
+    return solution._replace(**changed)
+
+
+def _plan_of_scores(solution: Solution) -> Plan:
+    return solution.plan()._replace(may_sharpen=solution.coef_rest is None)
 
 
 def _coarser(a: Plan, b: Plan) -> Plan:

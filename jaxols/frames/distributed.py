@@ -108,13 +108,19 @@ def _in_pieces(pieces: np.ndarray, options: Options, intercept: bool) -> Any:
     if (kind := covariance.resolve(options.cov, (), 0)) is None:
         return dask.delayed(Moments.fit)(moments, ridge=options.ridge)
     kind_once, add = dask.delayed(kind, traverse=False), dask.delayed(functools.partial(jax.tree.map, np.add))
-    fit = dask.delayed(stream.for_scores)(moments, options.ridge, kind_once)
+    fit = dask.delayed(_sharp_fit)(moments, options.ridge)
     scores = parts.in_pairs((dask.delayed(_scores)(fit, kind_once, *piece) for piece in pieces), add)
     return dask.delayed(_robust)(fit, kind_once, scores)
 
 
 def _moments(intercept: bool, X: Any, y: Any, weights: Any = None) -> Moments:
     return Moments.of(X, y, intercept=intercept, weights=weights)
+
+
+def _sharp_fit(moments: Moments, ridge: Any) -> Fit:
+    """In one graph, robust errors get no second try."""
+    fit = moments.fit(ridge=ridge)
+    return replace(fit, _solved=stream.sharpened(moments, fit._solution))
 
 
 def _scores(fit: Fit, kind: covariance.Kind, X: Any, y: Any, weights: Any = None) -> Scores:

@@ -27,8 +27,10 @@ from jaxols.frames.results import Results
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
 from jaxols.inference.covariance import HAC, DriscollKraay, Kind
+from jaxols.inference.sandwich import wants_sharpening
 from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
+from jaxols.solve.solution import Solution, fields
 from jaxols.verification import Verification
 
 T = TypeVar("T")
@@ -187,14 +189,18 @@ def _robust(design: Design, options: Options, fold: Fold, moments: Keyed) -> lis
     kind = Kind("clustered") if options.clusters else covariance.resolve(options.cov, (), 0)
     assert kind is not None
     add = functools.partial(joined, add=functools.partial(jax.tree.map, np.add))
-    solutions = [stream.for_scores(own, options.ridge, kind)._solution for own in moments.values]
-    found = fold(functools.partial(_scores, design, options, Keyed(moments.keys, solutions), kind), add)
-    assert found is not None
-    owners = Table(found.keys, options.by).groups(options.by).ids if options.clusters else None
-    return [
-        Fit.of(stream.with_scores(solution, kind, sums, owners), design.formula.intercept, kind)
-        for solution, sums in zip(solutions, found.values, strict=True)
-    ]
+
+    def with_errors(solutions: list[Solution]) -> list[Solution]:
+        found = fold(functools.partial(_scores, design, options, Keyed(moments.keys, solutions), kind), add)
+        assert found is not None
+        owners = Table(found.keys, options.by).groups(options.by).ids if options.clusters else None
+        return [stream.with_scores(own, kind, sums, owners) for own, sums in zip(solutions, found.values, strict=True)]
+
+    classical = [own.fit(ridge=options.ridge)._solution for own in moments.values]
+    solutions = with_errors(classical)
+    if any(wants_sharpening(own, fields(own)).any() for own in solutions):
+        solutions = with_errors(list(map(stream.sharpened, moments.values, classical)))
+    return [Fit.of(solution, design.formula.intercept, kind) for solution in solutions]
 
 
 def _scores(design: Design, options: Options, fitted: Keyed, kind: Kind, part: Any) -> Keyed | None:

@@ -62,7 +62,7 @@ def _odds(used: Array, left: Array) -> Array:
 
 def _needs_sharpening(plan: Plan, totals: Any, bread: Bread, solution: Solution) -> Bool[Array, ""]:
     (nobs, of_rest, of_others), df = totals, residual_df(solution)
-    cond, terms = jnp.where(solution.cond < np.inf, solution.cond, 1), cancellation(jnp, solution)
+    cond, terms = jnp.where(solution.cond < np.inf, solution.cond, 1), cancellation(solution)
     growth = jnp.maximum(cond**2 * (1 + of_rest), terms + jnp.where(df > 1, terms**2 + 1, 0) * of_others)
     return (df > 0) & (nobs == solution.nobs) & (growth > allowed_growth(plan.dtype))
 

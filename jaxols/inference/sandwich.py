@@ -24,7 +24,7 @@ from jaxols.solve.errors import promise
 from jaxols.solve.solution import Fields, Solution, refreshed, residual_df, sample_size, stored
 
 _MARGIN = 64  # for rounding that falls on the few rows which decide a variance
-_PLAIN_RESIDUAL_SHARE = {4: 0.1, 8: 1e-3}  # by the bytes of a float; 1 - leverage loses more digits below it
+_PLAIN_RESIDUAL_SHARE = {4: 0.1, 8: 1 / _MARGIN}  # by the bytes of a float; 1 - leverage loses more digits below it
 
 
 class Bread(NamedTuple):
@@ -88,17 +88,16 @@ def score(plan: Plan, leverage_power: int, row: Rows, bread: Bread) -> Score:
     return Score(rounded(turned) * (scale / divisor), counts, rest < least)
 
 
-def needs_sharpening(xp: Any, solution: Solution) -> Bool[Array, "*batch"]:
-    """Whether a plain sandwich may fall short of the promise, whatever the leverages."""
-    growth = xp.maximum(cancellation(xp, solution), xp.where(solution.cond < np.inf, solution.cond, 1))
-    return growth > allowed_growth(solution.coef.dtype)
+def wants_sharpening(solution: Solution, changed: Fields) -> Bool[Array, "*batch"]:
+    """Whether a sandwich that may be made again has given up."""
+    return (changed["test_df"] == 0) & (residual_df(solution) > 0)
 
 
-def cancellation(xp: Any, solution: Solution) -> Float[Array, "*batch"]:
+def cancellation(solution: Solution) -> Float[Array, ""]:
     """The norms of the fitted terms over that of the residuals."""
-    exponent = solution.exponent[..., -solution.coef.shape[-1] :].astype(np.int32)
-    terms = (xp.ldexp if xp is np else times_power_of_two)(abs(solution.shifted_coef), exponent).sum(-1)
-    return xp.where(terms > 0, terms / solution.residual_norm, 0)
+    exponent = solution.exponent[-len(solution.coef) :].astype(np.int32)
+    terms = times_power_of_two(abs(solution.shifted_coef), exponent).sum()
+    return jnp.where(terms > 0, terms / solution.residual_norm, 0)
 
 
 def allowed_growth(dtype: Any) -> float:
@@ -138,16 +137,32 @@ def with_meat(plan: Plan, kind: Kind, solution: Solution, ways: list[Meat]) -> F
         meat = functools.reduce(jnp.add, [sign * g / jnp.maximum(g - 1, 1) * way.squares for sign, g, way in signed])
         meat, test_df = meat * ((nobs - 1) / nonzero(df)), functools.reduce(jnp.minimum, counts) - 1
     is_defined = df > 0 if without_residual is None else (df > 0) & (without_residual == 0)
+    inflation = None
     if _turns_last(plan, kind.leverage_power):
         root = _root(solution).astype(plan.working) / _per_size(plan, solution)[:, None]
         meat, inflation = dot(root.T, dot(meat, root)), greatest((root**2).sum(1))
-        is_defined &= inflation * plain_noise(plan, solution.nobs) <= promise(plan.dtype)[1] / _MARGIN
-    if plan.may_sharpen:
-        is_defined &= ~needs_sharpening(jnp, solution)
-    test_df = jnp.where(is_defined, test_df, 0)
     meat = (meat * df).astype(plan.dtype)
     stderr = refreshed(solution._replace(root=_root(solution), meat=meat, test_df=test_df)).stderr
-    return stored({"stderr": stderr, "meat": pack_triangle(meat), "test_df": test_df}, plan.dtype)
+    if plan.may_sharpen:
+        is_defined &= _is_accurate(plan, solution, stderr, inflation)
+    changed = {"stderr": jnp.where(is_defined, stderr, np.nan), "test_df": jnp.where(is_defined, test_df, 0)}
+    return stored(changed | {"meat": pack_triangle(meat)}, plan.dtype)
+
+
+def _is_accurate(plan: Plan, solution: Solution, stderr: Float[Array, " k"], inflation: Array | None) -> Array:
+    """Whether a plain sandwich keeps the promise. Its errors are relative to the classical ones, which may be larger.
+
+    inflation is that of the rounding of a meat that was turned last.
+    """
+    shrinkage = jnp.maximum(greatest(jnp.where(solution.stderr > 0, solution.stderr / stderr, 0)), 1)
+    shrinkage = jnp.where(shrinkage == shrinkage, shrinkage, np.inf).astype(plan.working)
+    growth = jnp.maximum(cancellation(solution), jnp.where(solution.cond < np.inf, solution.cond, 1))
+    is_accurate = growth * shrinkage <= allowed_growth(plan.dtype)
+    if inflation is None:
+        return is_accurate
+    return is_accurate & (
+        inflation * shrinkage**2 * plain_noise(plan, solution.nobs) <= promise(plan.dtype)[1] / _MARGIN
+    )
 
 
 def _turns_last(plan: Plan, leverage_power: int) -> bool:

@@ -9,6 +9,7 @@ from jax import Array
 from jaxols.core.backend import Backend, Batch, Job, where_wanted
 from jaxols.core.rows import Plan, Rows
 from jaxols.inference import influence
+from jaxols.inference.sandwich import wants_sharpening
 from jaxols.jobs import rowwise
 from jaxols.jobs.groups import Groups
 from jaxols.jobs.robust import Options
@@ -16,7 +17,7 @@ from jaxols.jobs.windows import Windows, every_window
 from jaxols.moments.double_word import EQUILIBRATION
 from jaxols.solve.loss import CHECKS, Candidate, Verification
 from jaxols.solve.sharpening import SHARPENING
-from jaxols.solve.solution import Fields, Solution, residual_df
+from jaxols.solve.solution import Fields, Solution
 
 Data = Rows | Groups | Windows
 
@@ -37,7 +38,7 @@ def robust(backend: Backend, job: Job, operands: tuple, ndim: int) -> Fields:
     """
     (solution, data, *others), (plan, most) = operands, cast(Options, job.options)
     changed = job._replace(options=Options(plan._replace(may_sharpen=True), most))(backend, operands, ndim)
-    wanted, plan = (changed["test_df"] == 0) & (residual_df(solution) > 0), backend.working(plan)
+    wanted, plan = wants_sharpening(solution, changed), backend.working(plan)
 
     def sharper() -> Fields:
         source = _source(backend, plan, data, wanted.shape, most)

@@ -89,8 +89,8 @@ class Solution(NamedTuple):
         return Plan.of(self.coef.shape[-1] > self.x_origin.shape[-1], self.coef.dtype)
 
 
-REPORTED_FIELDS = frozenset(["coef", "stderr", "r2", "nobs", "rank", "cond", "status"])
-"""Those that users get as they are."""
+WORKING_FIELDS = frozenset(["exponent", "root", "kept", "meat", "x_origin", "y_origin", "shifted_coef"])
+"""Those that only further work on the rows, or the whole covariance, needs."""
 
 COEF_FIELDS = frozenset(
     ["coef", "nobs", "rank", "cond", "total_norm", "x_origin", "y_origin", "exponent", "shifted_coef", "root", "kept"]
@@ -135,13 +135,12 @@ def shapes(
 
 
 def slim(solution: Solution, plan: Plan) -> Solution:
-    """Without the fields that only further work on the rows, or the whole covariance, needs.
+    """Without the working fields.
 
     Predicting from coef alone loses as much as X's rounding if that is float64's. Other types keep their origin.
     """
-    dropped = ["exponent", "root", "kept", "meat"]
-    if plan.dtype == np.float64 and plan.input_eps == float(np.finfo(np.float64).eps):
-        dropped += ["x_origin", "y_origin", "shifted_coef"]
+    is_float64 = plan.dtype == np.float64 and plan.input_eps == float(np.finfo(np.float64).eps)
+    dropped = WORKING_FIELDS if is_float64 else WORKING_FIELDS - {"x_origin", "y_origin", "shifted_coef"}
     return solution._replace(**dict.fromkeys(dropped))  # type: ignore[arg-type]
 
 

@@ -22,7 +22,7 @@ from jaxols.core.backend import Batch
 from jaxols.core.passes import Pass, sample_rows
 from jaxols.core.rows import Rows
 from jaxols.core.tables import is_shared
-from jaxols.solve.solution import REPORTED_FIELDS
+from jaxols.solve.solution import WORKING_FIELDS
 
 WIDE = 48
 """From so many columns on, a vector holds neighbouring columns of one fit, and no longer one number of many fits."""
@@ -120,7 +120,7 @@ def describe(
         cost=cost,
         row_cost=row_cost,
         blocks=_block_count(n, batch, lanes, cost),
-        results=Outputs.of(emitted.results, batches, REPORTED_FIELDS, batch.rows),
+        results=Outputs.of(emitted.results, batches, WORKING_FIELDS, batch.rows),
         totals=Outputs.of(emitted.totals, batches, ()),
     )
 

@@ -132,8 +132,9 @@ def _register(processor: Machine) -> None:
 
     So they pass a gate of machine code, which is closed at exit, and the calls in flight are cut short.
     """
-    for dtype in (np.float32, np.float64):
-        np.finfo(dtype)  # NumPy 2.0 measures a type at its first use, and on those threads would find no subnormals
+    # NumPy 2.0 measures a type at its first use, and on those threads it would find no subnormal numbers.
+    for finfo in (np.finfo, jax.numpy.finfo):
+        finfo(np.float32), finfo(np.float64)
     handler, calls, closed = _Handler(_handle), c_int64(0), c_int64(0)
     refusal = _Error(ctypes.sizeof(_Error), None, b"Python is exiting.", _CANCELLED)
     addresses = {
