@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import gc
 import gzip
 import io
 import json
@@ -67,7 +68,6 @@ def size(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(fitting, "PART_BYTES", 400)
         monkeypatch.setattr(delimited, "_BLOCK_SIZE", 120)
-        monkeypatch.setattr(delimited, "_END_SIZE", 60)
 
 
 def sheet(rows):
@@ -156,6 +156,12 @@ def test_a_failure_names_its_cause_and_leaves_the_output_alone(run, tmp_path, co
     assert {path.name: path.read_bytes()[:8] for path in tmp_path.glob("[!i]*")} == {"out.parquet": b"precious"}
 
 
+@pytest.mark.filterwarnings("error::ResourceWarning", "error::pytest.PytestUnraisableExceptionWarning")
+def test_a_refusal_leaves_no_file_open(run, size):
+    assert "oops" in run(text(*ROWS[:9], "r,1,oops,", *ROWS), "y ~ x")
+    gc.collect()
+
+
 def test_options_settle_what_is_ambiguous(run):
     contents = "t;x;y\n01/02/2024;1.234;5\n01/03/2024;3.000;4\n01/05/2024;2.500;9\n".encode("utf-16")
     found = run(contents, "x ~ t", "--decimal", ",", "--dates", "mdy", "--encoding", "utf-16")
@@ -210,7 +216,6 @@ def test_a_large_input_is_streamed_to_the_same_result(run, monkeypatch, rng, tmp
         frame.to_parquet(tmp_path / "in", partition_cols=["k"], max_rows_per_group=40)
     monkeypatch.setattr(fitting, "PART_BYTES", 1000)
     monkeypatch.setattr(delimited, "_BLOCK_SIZE", 2000)
-    monkeypatch.setattr(delimited, "_END_SIZE", 200)
     monkeypatch.setattr(fitting, "fit_table", None)
     found = run(
         None if is_folder else frame.to_csv(),
@@ -275,6 +280,11 @@ LAID_OUT = {
     "quotes": with_notes({9: '"two\nlines, and ""more""\n# and more"', 30: '5" disk', 40: ' "a, b" ', 50: '"a" b'}),
     "an address": with_notes({30: '"Jo\nFlat 4, 12, Main St, Springfield"'}),
     "a huge cell": with_notes({0: "a" * 140_000, 30: '"' + ("a," * 900 + "\n") * 1500 + '"'}),
+    "numbered columns": text("1,2,3,4", *ROWS),
+    "numbers in brackets": text("(1),(2),(3),(4)", *ROWS),
+    "years under the names": text(",2020,2021,", *ROWS),
+    "a last firm called Total SA": text(*ROWS).replace("r59,", "Total SA,"),
+    "a last firm called Total, as others are": text(*ROWS).replace("r58,", "Total,").replace("r59,", "Total,"),
     "a firm called Total": text(*ROWS).replace("r30,", "Total,").replace("r0,", "Total Wine,"),
 }
 
@@ -314,6 +324,22 @@ def test_rows_are_never_lost_or_added_in_silence(run, size, contents, message):
 @pytest.mark.parametrize("label", ["", "All shops", "合計"])
 def test_a_last_row_of_sums_needs_no_known_label(run, label):
     assert "Line 62 begins with" in run(text(*ROWS, f"{label},{X.sum()},{Y.sum()},"), "y ~ x")
+
+
+@pytest.mark.parametrize(
+    ("lines", "line"),
+    [
+        ([f"World,{X.sum()},{Y.sum()},", *ROWS], 2),
+        ([*ROWS[:30], f"North total,{X[:30].sum()},{Y[:30].sum()},", *ROWS[30:]], 32),
+        ([*ROWS[:30], f"Total,{X.sum()},{Y.sum()},", *ROWS[30:]], 32),
+        ([*ROWS, f",{X.sum()},{Y.sum()},", f",{X.mean()},{Y.mean()},"], 62),
+        ([*ROWS, f"Mean,{X.mean()},{Y.mean():.1f},", "SD,17.5,35,"], 62),
+        ([*ROWS, "Median,29.5,60,"], 62),
+        ([*ROWS, "Total (weighted),31,64,"], 62),
+    ],
+)
+def test_a_summary_row_is_found_wherever_it_stands(run, size, lines, line):
+    assert f"Line {line} begins with" in run(text(*lines), "y ~ x")
 
 
 def test_options_settle_which_lines_are_rows(run):
@@ -369,12 +395,18 @@ def test_marks_for_missing_values(run, mark):
     assert_line(run(contents, "y ~ x", *(["--na", mark] if mark == "k.A." else [])), X, Y)
 
 
+def test_a_line_of_dashes_is_no_group(run):
+    assert_line(run(text("---,-,-,", *ROWS), "y ~ x", "--by", "note"), X, Y)
+
+
 def test_stars_can_be_labels(run):
     assert run("y,g\n1,*\n2,*\n5,**\n8,**\n", "y ~ g").estimate.tolist() == pytest.approx([1.5, 5])
 
 
 @pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
-@pytest.mark.parametrize("code", ["-999", "-99.99", "-9.99", "-9999", "-999.9", "9999"])
+@pytest.mark.parametrize(
+    "code", ["-999", "-99.99", "-9.99", "-9999", "-999.9", "9999", "-32768", "-1e+30", "9.96921e+36"]
+)
 def test_codes_for_missing_values(run, name, code):
     frame = pd.DataFrame({"x": range(1, 9), "y": [float(code)] * 2 + [3.1, 3.9, 5.2, 5.8, 7.1, 8.0]})
     contents = frame.to_csv() if name.endswith("csv") else frame.astype("float32").to_parquet()
@@ -383,9 +415,52 @@ def test_codes_for_missing_values(run, name, code):
     assert_line(run(contents, "y ~ x", "--real", code, name=name), frame.x, frame.y)
 
 
-def test_nines_among_their_like_are_values(run):
-    frame = pd.DataFrame({"x": X - 99, "y": [9.99, 99.99, 999, 499, -9.99, -12, *Y[6:]]})
-    assert_line(run(frame.to_csv(), "y ~ x"), frame.x, frame.y)
+@pytest.mark.parametrize(
+    "values",
+    [
+        X - 99,
+        [9.99, 99.99, 999, 499, -9.99, -12, *Y[6:]],
+        [99, *X[1:] % 9],
+        [999, *X[1:] % 13 * 12],
+        [-9.99, *(X[1:] - 30) / 4],
+        [0, 9, 99, 999] * 15,
+        [4.99, 9.99, 19.99, 99.99, -9.99, -19.99] * 10,
+    ],
+)
+def test_nines_among_their_like_are_values(run, values):
+    assert_line(run(pd.DataFrame({"x": values, "y": Y}).to_csv(), "y ~ x"), values, Y)
+
+
+@pytest.mark.parametrize(("code", "others"), [(-9.99, (X - 30) / 2), (999, X * 7), (-999, X + 0.99)])
+def test_a_code_that_repeats_need_not_lie_far_out(run, code, others):
+    contents = pd.DataFrame({"x": [code] * 4 + list(others), "y": [1] * 4 + list(Y)}).to_csv()
+    assert f"Pass --na {code} if" in run(contents, "y ~ x")
+    assert_line(run(contents, "y ~ x", "--na", str(code)), others, Y)
+
+
+@pytest.mark.parametrize("form", ["EUR {}", "R$ {}", "{}-", "{}*", '="{}"', "{}kg", "{:.0f} kg"])
+def test_amounts_in_an_unknown_form_are_no_category(run, form):
+    assert "in line 2, which is not a number" in run(pd.DataFrame({"x": map(form.format, Y), "y": X}).to_csv(), "y ~ x")
+
+
+def test_a_percentage_without_its_sign_is_ambiguous(run):
+    assert "'7' in line 4, which lacks the %" in run("x,y\n0,1\n5%,2\n7,4\n9%,4\n", "y ~ x")
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%b-%y", "%b-%Y", "%m/%Y", "%Y-%b", "%d/%b/%Y", "%Y年%m月%d日", "%a %b. %d, %Y", "%B %dst, %Y", "%Y%m%dT%H%M%S"],
+)
+def test_any_marks_may_separate_the_fields_of_a_date(run, form):
+    days = pd.date_range("2015-01-01", periods=60, freq="MS")
+    contents = pd.DataFrame({"day": days, "y": Y}).to_csv(date_format=form)
+    assert_line(run(contents, "y ~ day"), (days - pd.Timestamp(0)).days, Y)
+
+
+def test_a_clock_of_twelve_hours(run):
+    times = pd.date_range("1970-01-01", periods=60, freq="721min")
+    contents = pd.DataFrame({"t": times, "y": Y}).to_csv(date_format="%m/%d/%Y %I:%M:%S %p")
+    assert_line(run(contents, "y ~ t"), X * 721 / 1440, Y)
 
 
 @pytest.mark.parametrize(
@@ -446,7 +521,7 @@ def test_times_and_durations_count_in_days(run, name):
         contents = frame.to_csv() if name.endswith("csv") else frame.to_parquet()
     assert_line(run(contents, "y ~ t", name=name), X / 96, Y)
     assert_line(run(contents, "y ~ d", name=name), (X + 0.5 / 3600) / 24, Y)
-    assert '14:45:00"' in run(contents, "y ~ 1", "--time", "t", "--window", "3", name=name, out="out.csv")
+    assert "14:45:00" in run(contents, "y ~ 1", "--time", "t", "--window", "3", name=name, out="out.csv")
 
 
 def test_a_time_without_seconds_is_ambiguous(run):

@@ -5,23 +5,18 @@ from __future__ import annotations
 import abc
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from jaxols.files import headers, totals
+from jaxols.files import headers
 from jaxols.files.headers import Header, Row, is_value
-from jaxols.files.reading import Dialect, Source, Use
+from jaxols.files.reading import HEADING, LINE, Dialect, Source, Use
 
 _BLOCK_ROWS = 2**14
 _LISTED_TABLES = 12
 
-
-class Block(NamedTuple):
-    """Some rows of the table, by column."""
-
-    lines: Sequence[int]
-    columns: list[pa.Array]
+Block = list[pa.Array]  # some columns, and then the line of each row
 
 
 class Cells(Source):
@@ -48,34 +43,28 @@ class Cells(Source):
         """Below the header. A source may hand over as a block what can only be rows of the table."""
         return self._rows_from(self._header.last_line + 1)
 
-    def _column(self, rows: list[Row], position: int) -> pa.Array:
-        return pa.array([row.cells[position] for row in rows], pa.string())
-
     def batches(self, uses: Mapping[str, Use]) -> Iterator[pa.RecordBatch]:
-        return (pa.record_batch(block.columns, list(uses)) for block in self._blocks(uses))
+        used = list(map(self.names.index, uses))
+        start = min(row.cells.index(row.filled[0]) for row in [self._header.row, *self._header.below])
+        positions = [*used, start, min(start + 1, len(self.names) - 1)]
+        for *columns, first, second, lines in self._blocks(positions, 0 in used):
+            heading = pc.binary_join_element_wise(first, second, "\t")
+            yield pa.record_batch([*columns, lines, heading], [*uses, LINE, HEADING])
 
-    def line_of(self, row: int, uses: Mapping[str, Use]) -> int | None:
-        lines = itertools.chain.from_iterable(block.lines for block in self._blocks(uses))
-        return next(itertools.islice(lines, row, None))
-
-    def _blocks(self, uses: Mapping[str, Use]) -> Iterator[Block]:
-        used = {self.names.index(name): use for name, use in uses.items()}
-        recent: list[Row] = []
-        for kind, run in itertools.groupby(self._body(list(used)), type):
-            if kind is Block:
+    def _blocks(self, positions: list[int], uses_first_column: bool) -> Iterator[Block]:
+        for kind, run in itertools.groupby(self._body(self._pieces(positions), uses_first_column), type):
+            if kind is not Row:
                 yield from run  # type: ignore[misc]
                 continue
             while rows := list(map(self._whole, itertools.islice(run, _BLOCK_ROWS))):  # type: ignore[arg-type]
-                recent = recent[-100:] + rows
-                totals.refuse_sums(rows, used, self._dialect.real)
-                yield Block([row.line for row in rows], [self._column(rows, position) for position in used])
-        totals.refuse_last(recent, used, self._dialect.real)
+                columns = [pa.array([row.cells[i] for row in rows], pa.string()) for i in positions]
+                yield [*columns, pa.array([row.line for row in rows])]
 
-    def _body(self, positions: list[int]) -> Iterator[Row | Block]:
+    def _body(self, pieces: Iterator[Row | Block], uses_first_column: bool) -> Iterator[Row | Block]:
         """Lines without values are a title if a header follows, and footnotes if they end the file after a gap."""
         texts: list[Row] = []
         attached = None  # how many of the texts precede the first empty line
-        for piece in self._pieces(positions):
+        for piece in pieces:
             if isinstance(piece, Row):
                 if not any(piece.cells):
                     attached = len(texts) if attached is None else attached
@@ -88,7 +77,7 @@ class Cells(Source):
                         )
                     yield from texts[: attached or 0]
                     return
-                if piece.has_hash and self._is_comment(piece, positions):
+                if piece.has_hash and self._is_comment(piece, uses_first_column):
                     continue
                 if not piece.has_values:
                     texts.append(piece)
@@ -98,14 +87,14 @@ class Cells(Source):
             texts, attached = [], None
         yield from texts[:attached]
 
-    def _is_comment(self, row: Row, positions: list[int]) -> bool:
+    def _is_comment(self, row: Row, uses_first_column: bool) -> bool:
         """A whole row that begins with # may have been commented out, or have a label such as #1."""
         if self._dialect.comments is not None:
             return self._dialect.comments
         if len(row.cells) != len(self.names) or not row.has_values:
             return True
         below = self._header.below
-        is_label = 0 in positions and not any(is_value(other.cells[0]) for other in below)
+        is_label = uses_first_column and not any(is_value(other.cells[0]) for other in below)
         if is_label or all(other.has_hash for other in below):
             return False
         raise ValueError(

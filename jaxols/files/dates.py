@@ -1,31 +1,26 @@
-"""Dates as people write them."""
+"""Dates as people write them: a day, perhaps a clock, perhaps an offset from UTC. Durations too."""
 
 import contextlib
 import datetime
-import itertools
 import re
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxols.files import zones
-from jaxols.files.reading import BadCell
+from jaxols.files.reading import BadCell, refuse
 
-_ISO = "ISO8601"
 _POSIX_FIRST_YEAR = 1969  # of the hundred in which strptime puts a year of two digits
-
-_IN_ANY_COUNTRY = [
-    "%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%Y/%m", "%d.%m.%Y", "%d.%m.%y",
-    *(form.replace("%b", month).replace("%Y", year) for month in ("%b", "%B") for year in ("%Y", "%y")
-      for form in ("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%d%b%Y")),
-    "%b %Y", "%B %Y", "%a, %d %b %Y", "%A, %B %d, %Y",
-]  # fmt: skip
-_BY_ORDER = {
-    order: [mark.join([first, second, year]) for mark in "/-" for year in ("%Y", "%y")]
-    for order, (first, second) in {"dmy": ("%d", "%m"), "mdy": ("%m", "%d")}.items()
-} | {"ymd": ["%y-%m-%d", "%y/%m/%d"]}
-_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
-_NUMBER = re.compile(r"[+-]?[\d,]*\.?[\d,]*([eE][+-]?\d+)?")  # fromisoformat would take 20240131.12 for noon
+_PARTS = (
+    r"(?i)^(?P<day>[\d\pL][\d\pL ,./-]+?)"
+    r"(?:[ ,T]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::?(?P<second>[0-5]\d(?:\.\d+)?))? ?(?P<half>[AP]M)?"
+    r" ?(?P<offset>Z|UTC|GMT|(?:UTC|GMT)?[-+]\d\d?(?::?\d\d)?)?)?$"
+)
+_COMPACT = r"^(\d{4})-?(\d\d)-?(\d\d)[T ](\d\d):?(\d\d)", r"\1-\2-\3 \4:\5"
+_NO_FIELD = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|[年月日]")
+_FORMS = ["%Y %m %d", "%Y %m", "%Y %b %d", "%Y %b", "%b %Y", "%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y"]
+_WHOLE_DAYS = r"^(-?\d+ days?,? \+?|-)?"
+_BY_ORDER = {"dmy": ["%d %m %Y", "%d %m %y"], "mdy": ["%m %d %Y", "%m %d %y"], "ymd": ["%y %m %d"]}
 
 
 class Reader:
@@ -39,28 +34,44 @@ class Reader:
 
     def recognises(self, cell: str) -> bool:
         """If so, the column is to be written like this cell."""
-        zoned = re.match(zones.PATTERN, cell)
-        self._forms = _forms(zoned["clock"] if zoned else cell, self._order)
-        self._zone = zones.Finder(self._is_on_the_clock) if zoned else None
+        parts = _split(pa.array([cell]))[0].as_py()
+        if not parts or len(cell) < 6 or re.fullmatch(r"\d*[.,]?\d*", cell):
+            return False
+        self._forms = [form for form in _forms(parts["day"], self._order) if _day(parts["day"], form)]
+        self._zone = zones.Finder(self._is_on_the_clock) if parts["offset"] else None
         return bool(self._forms)
 
     def read(self, cells: pa.Array) -> pa.Array:
-        clocks, offsets = zones.split(cells) if self._zone else (cells, None)
-        readings = {form: _parse(clocks, form) for form in self._forms}
-        self._forms = [form for form, times in readings.items() if times.null_count == cells.null_count]
+        if self._forms == ["%Y %m %d"] and not self._zone:
+            with contextlib.suppress(pa.ArrowInvalid):
+                return cells.cast(pa.timestamp("us"))
+        day, hour, minute, second, half, offset = _split(cells).flatten()
+        is_alike = pc.equal(pc.not_equal(offset, ""), self._zone is not None)
+        days = self._days(pc.if_else(is_alike, day, None), cells.is_valid())
+        clocks = pc.add(days, _time_of_day(hour, minute, second, half))
+        return self._zone.located(clocks, offset) if self._zone else clocks
+
+    def _days(self, cells: pa.Array, is_filled: pa.BooleanArray) -> pa.Array:
+        """All forms that fit every cell must agree."""
+        distinct = cells.dictionary_encode()
+
+        def read(form: str, first_year: int = _POSIX_FIRST_YEAR) -> pa.Array:
+            days = [_day(cell, form, first_year) for cell in distinct.dictionary.to_pylist()]
+            return pa.array(days, pa.timestamp("us")).take(distinct.indices)
+
+        readings = {form: read(form) for form in self._forms}
+        strays = {form: pc.and_(is_filled, days.is_null()) for form, days in readings.items()}
+        self._forms = [form for form in self._forms if not strays[form].true_count]
         if not self._forms:
-            problem = "which is not a date written like the others."
-            strays = (BadCell(pc.and_(cells.is_valid(), times.is_null()), problem) for times in readings.values())
-            raise max(strays, key=lambda stray: stray.row)
-        times, *others = (readings[form] for form in self._forms)
+            failures = (BadCell(stray, "which is not a date written like the others") for stray in strays.values())
+            raise max(failures, key=lambda failure: failure.row)
+        form, *others = self._forms
         for other in others:
-            if (differs := pc.not_equal(times, other)).true_count:
-                raise BadCell(
-                    differs, "which could be more than one date. Give the order with --dates dmy, mdy or ymd."
-                )
-        if "%y" in self._forms[0]:
-            times = _from_year(self._first_year or self._evident_first_year(pc.year(times)), times)
-        return self._zone.located(times, offsets) if self._zone else times
+            differs = pc.not_equal(readings[form], readings[other])
+            refuse(differs, "which could be more than one date. Give the order with --dates dmy, mdy or ymd")
+        if "%y" in form:
+            return read(form, self._first_year or self._evident_first_year(pc.year(readings[form])))
+        return readings[form]
 
     def _evident_first_year(self, years: pa.Array) -> int:
         """POSIX's, unless that puts dates in the future. An unbroken run of years through 1969 began before it."""
@@ -72,45 +83,54 @@ class Reader:
         if _POSIX_FIRST_YEAR not in past or len(past) == 100 or past[-1] - past[0] >= len(past):
             raise BadCell(
                 pc.equal(years, pc.max(years)),
-                "whose century is not clear. Give the earliest year that the file may have, as in --first-year 1950.",
+                "whose century is not clear. Give the earliest year that the file may have, as in --first-year 1950",
             )
         return past[0]
 
 
-def _from_year(first: int, times: pa.Array) -> pa.Array:
-    """Moved by whole centuries into the hundred years that begin with this one."""
-    months = (clock := times.to_numpy(zero_copy_only=False)).astype("M8[M]")
-    centuries = (pc.year(times).fill_null(first).to_numpy() - first) // 100
-    return pa.array(months - 1200 * centuries.astype("m8[M]") + (clock - months), times.type, from_pandas=True)
+def is_duration(cell: str) -> bool:
+    return re.match(_WHOLE_DAYS + r"\d+:\d\d([:.,]\d+)*( ?[AaPp][Mm])?$", cell) is not None
 
 
-def _forms(cell: str, order: str | None) -> list[str]:
-    """Every way to read this cell. order is "dmy", "mdy" or "ymd", if the user has said."""
-    if not 6 <= len(cell) <= 60 or sum(map(str.isdigit, cell)) < 3 or _NUMBER.fullmatch(cell):
-        return []
-    with contextlib.suppress(ValueError):
-        datetime.datetime.fromisoformat(cell)
-        return [_ISO]
-    days = _IN_ANY_COUNTRY + (_BY_ORDER[order] if order else [*_BY_ORDER["dmy"], *_BY_ORDER["mdy"], "%y-%m-%d"])
-    found = []
-    for day, clock in itertools.product(days, _CLOCKS if ":" in cell else [""]):
-        with contextlib.suppress(ValueError):
-            datetime.datetime.strptime(cell, day + clock)
-            found.append(day)
-    return found
-
-
-def _parse(cells: pa.Array, form: str) -> pa.Array:
-    """With nulls for the cells that are not of this form."""
-    if form == _ISO:
-        with contextlib.suppress(pa.ArrowInvalid):
-            return cells.cast(pa.timestamp("us"))
+def durations(cells: pa.Array) -> pa.Array:
+    """The seconds must be there, since 12:30 may be a time of day or the result of a race."""
     import pandas as pd
 
-    encoded = pc.if_else(pc.match_substring_regex(cells, zones.PATTERN), None, cells).dictionary_encode()
-    labels = pd.Series(encoded.dictionary.to_pylist(), dtype=object)
-    times = pd.Series(pd.NaT, labels.index, "datetime64[us]")
-    for clock in [""] if form == _ISO else _CLOCKS:
-        rest = pd.to_datetime(labels[times.isna()], format=form + clock, errors="coerce", utc=True)
-        times[rest.index] = rest.dt.tz_localize(None).dt.as_unit("us")
-    return pa.array(times).take(encoded.indices)
+    is_stray = pc.invert(pc.match_substring_regex(cells, _WHOLE_DAYS + r"\d+:\d\d:\d\d(\.\d+)?$"))
+    refuse(is_stray, "which does not show hours, minutes and seconds. Write it as in 13:05:00")
+    distinct = cells.dictionary_encode()
+    return pa.array(pd.to_timedelta(distinct.dictionary.to_pylist()).as_unit("us")).take(distinct.indices)
+
+
+def _split(cells: pa.Array) -> pa.StructArray:
+    distinct = cells.dictionary_encode()
+    return pc.extract_regex(pc.replace_substring_regex(distinct.dictionary, *_COMPACT), _PARTS).take(distinct.indices)
+
+
+def _forms(day: str, order: str | None) -> list[str]:
+    """Unless the user has given the order, the separator tells which ones are customary."""
+    if re.fullmatch(r"\d\d?[/-](19|20)\d\d", day):  # and not a ratio such as 1/1000
+        return ["%m %Y"]
+    if re.fullmatch(r"[A-Za-z]{3}-\d\d", day):  # as Excel shows a month
+        return ["%b %y"]
+    customary = ["dmy"] if "." in day else ["dmy", "mdy"] if "/" in day else list(_BY_ORDER) if "-" in day else []
+    return _FORMS + [form for own in ([order] if order else customary) for form in _BY_ORDER[own]]
+
+
+def _day(cell: str, form: str, first_year: int = _POSIX_FIRST_YEAR) -> datetime.datetime | None:
+    """Only the fields count, whatever separates them."""
+    fields = re.findall(r"\d+|[^\W\d]+", _NO_FIELD.sub(" ", cell))
+    for own in (form, form.replace("%b", "%B")):
+        with contextlib.suppress(ValueError):
+            day = datetime.datetime.strptime(" ".join(fields), own)
+            return day.replace(year=first_year + (day.year - first_year) % 100) if "%y" in form else day
+    return None
+
+
+def _time_of_day(hour: pa.Array, minute: pa.Array, second: pa.Array, half: pa.Array) -> pa.Array:
+    hours, minutes, seconds = (
+        pc.utf8_lpad(field.fill_null(""), 1, "0").cast(pa.float64()).to_numpy() for field in (hour, minute, second)
+    )
+    is_am, is_pm = (pc.starts_with(half.fill_null(""), letter, ignore_case=True).to_numpy(False) for letter in "ap")
+    hours = hours - 12 * (is_am & (hours == 12)) + 12 * (is_pm & (hours < 12))
+    return pa.array((1e6 * (3600 * hours + 60 * minutes + seconds)).round().astype("m8[us]"))

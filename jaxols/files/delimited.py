@@ -1,7 +1,7 @@
 """Delimited text.
 
 pyarrow parses the blocks in which every line is a row. It knows no comments and lets a quote stay open, so the other
-blocks go line by line, as do both ends of the file, where titles, totals and footnotes stand.
+blocks go line by line.
 """
 
 from __future__ import annotations
@@ -12,9 +12,12 @@ import functools
 import gzip
 import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
@@ -25,7 +28,7 @@ from jaxols.files.headers import Row, is_value
 from jaxols.files.reading import Dialect
 
 _DELIMITERS = ",;\t|"
-_BLOCK_SIZE, _END_SIZE, _LONGEST_CELL = 2**21, 2**17, 2**26  # in characters
+_BLOCK_SIZE, _LONGEST_CELL = 2**21, 2**26  # in characters
 
 
 class _OpenQuote(ValueError):
@@ -33,51 +36,50 @@ class _OpenQuote(ValueError):
 
 
 class Delimited(Cells):
-    def __init__(self, path: Path, wanted: Sequence[str], dialect: Dialect) -> None:
+    def __init__(self, path: Path, wanted: Sequence[str], dialect: Dialect, files: contextlib.ExitStack) -> None:
         csv.field_size_limit(_LONGEST_CELL)
-        self._path, self._dialect = path, dialect
+        self._path, self._dialect, self._files = path, dialect, files
         self._delimiter = max(_DELIMITERS, key=lambda delimiter: self._score(delimiter, wanted))
         self.has_decimal_point = self._delimiter == ","
         super().__init__(wanted, dialect)
 
-    def rows(self) -> Iterator[Row]:
-        return self._read(self._delimiter)  # type: ignore[return-value]
+    def rows(self, delimiter: str | None = None) -> Iterator[Row]:
+        file = self._open()
+        return (row for row, _ in _records(file, file, delimiter or self._delimiter, 1))
 
-    def _pieces(self, positions: list[int]) -> Iterator[Row | Block]:
-        pieces = self._read(self._delimiter, positions)
-        return (piece for piece in pieces if isinstance(piece, Block) or piece.line > self._header.last_line)
+    def _open(self) -> TextIO:
+        opener = gzip.open if self._path.suffix.lower() == ".gz" else open
+        return self._files.enter_context(opener(self._path, "rt", encoding=self._dialect.encoding))
 
     def _score(self, delimiter: str, wanted: Sequence[str]) -> tuple[int, bool, int]:
         best = 0, False, 0
         with contextlib.suppress(_OpenQuote):  # with the wrong delimiter, a quote may never close
-            for row in headers.top(self._read(delimiter)):  # type: ignore[arg-type]
+            for row in headers.top(self.rows(delimiter)):
                 best = max(best, headers.score(row, wanted))
         return best
 
-    def _read(self, delimiter: str, positions: Sequence[int] = ()) -> Iterator[Row | Block]:
-        """Blocks of the columns at these positions where that is possible, and otherwise rows."""
-        opener = gzip.open if self._path.suffix.lower() == ".gz" else open
-        with opener(self._path, "rt", encoding=self._dialect.encoding) as file:
-            line, text, is_in_body = 1, "", False
-            while text := text + file.read(_BLOCK_SIZE if is_in_body else _END_SIZE) + file.readline():
-                cut = text.rfind("\n", 0, -_END_SIZE) + 1
-                if is_in_body and cut and (block := self._block(text[:cut], line, positions)):
-                    yield block
-                    line, text = line + len(block.lines), text[cut:]
-                    continue
-                lines, text = io.StringIO(text), ""
-                for first in lines:
-                    cells, count = _record(first.removeprefix("\ufeff"), itertools.chain(lines, file), delimiter, line)
-                    yield Row(line, list(map(str.strip, cells)))
-                    line += count
-                is_in_body = bool(positions) and line > self._header.last_line
+    def _pieces(self, positions: list[int]) -> Iterator[Row | Block]:
+        file = self._open()
+        line = next(end for row, end in _records(file, file, self._delimiter, 1) if row.line == self._header.last_line)
+        while text := file.read(_BLOCK_SIZE) + file.readline():
+            if block := self._block(text, line, positions):
+                yield block
+                line += len(block[0])
+                continue
+            for row, end in _records(io.StringIO(text), file, self._delimiter, line):
+                yield row
+                line = end
 
     def _block(self, text: str, line: int, positions: Sequence[int]) -> Block | None:
         """None unless every line is plainly a row."""
-        if ("#" in text and "\n#" in f"\n{text}") or ('"' in text and ' "' in text):
+        text = text.removesuffix("\n") + "\n"
+        last = text[text.rfind("\n", 0, -1) + 1 : -1]
+        if not any(is_value(cell.strip()) for cell in last.split(self._delimiter)):  # a footnote, or the next title
+            return None
+        if ("#" in text and re.search(r"(?m)^ *#", text)) or ('"' in text and ' "' in text):
             return None
         count, names = text.count("\n"), list(map(str, range(len(self.names))))
-        own = [names[i] for i in dict.fromkeys([*positions, 0])]
+        own = [names[i] for i in dict.fromkeys(positions)]
         # A quote that is still open swallows the added row. The buffer is Arrow's own, because one of its threads may
         # be the last to hold it, and releasing a Python object while Python exits aborts the process.
         buffer = pa.scalar(text + '""' + self._delimiter * (len(names) - 1), pa.large_string()).as_buffer()
@@ -95,7 +97,15 @@ class Delimited(Cells):
         has_header = pc.is_in(columns[0], pa.array([*self._header.used, self.names[positions[0]]])).true_count
         if len(table) != count + 1 or has_empty_row or has_header:
             return None
-        return Block(range(line, line + count), columns[: len(positions)])
+        return [*(columns[own.index(names[i])] for i in positions), pa.array(np.arange(line, line + count))]
+
+
+def _records(lines: Iterator[str], more: Iterator[str], delimiter: str, line: int) -> Iterator[tuple[Row, int]]:
+    """Each row with the number of the line after it. A quoted cell may run on into more."""
+    for first in lines:
+        cells, count = _record(first.removeprefix("\ufeff"), itertools.chain(lines, more), delimiter, line)
+        yield Row(line, list(map(str.strip, cells))), line + count
+        line += count
 
 
 def _record(first: str, following: Iterator[str], delimiter: str, line: int) -> tuple[list[str], int]:

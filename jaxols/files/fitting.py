@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from jaxols.files import headers, labels
+from jaxols.files import headers, totals
 from jaxols.files.columns import Typist
 from jaxols.files.delimited import Delimited
 from jaxols.files.reading import Dialect, ReadAgain, Role, Source, Use
@@ -25,28 +26,23 @@ PART_BYTES = 2**24
 
 def fit_file(path: Path, text: str, options: Options, dialect: Dialect, report: Callable[[int], Any]) -> Results:
     """report gets the number of rows read so far, in each pass."""
-    text = labels.composed(text)  # as the labels are, with which it may compare
     wanted = list(dict.fromkeys(Formula.of(text, None, None).columns() + options.columns))
-    source = _open(path, wanted, dialect)
-    _require(wanted, source)
-    formula = Formula.of(text, filter(None, source.names), None, options.columns)
-    typist = Typist(source, _roles(formula, options), dialect)
+    with contextlib.ExitStack() as files:
+        source = _open(path, wanted, dialect, files)
+        _require(wanted, source)
+        formula = Formula.of(text, filter(None, source.names), None, options.columns)
+        typist = Typist(source, _roles(formula, options), dialect)
 
-    def each_part() -> Iterator[pa.Table]:
-        done = 0
-        for part in _gathered(source.batches(typist.uses)):
-            report(done + len(part))
-            yield typist.typed(part, done)
-            done += len(part)
+        def each_part() -> Iterator[pa.Table]:
+            typed = map(typist.typed, _gathered(source, typist.uses, report))
+            return totals.checked(typed, typist.uses, dialect.real)
 
-    while True:
-        try:
-            return _fit(formula, options, each_part)
-        except ReadAgain:
-            continue
+        while True:
+            with contextlib.suppress(ReadAgain):
+                return _fit(formula, options, each_part)
 
 
-def _open(path: Path, wanted: Sequence[str], dialect: Dialect) -> Source:
+def _open(path: Path, wanted: Sequence[str], dialect: Dialect, files: contextlib.ExitStack) -> Source:
     """Each reader's library is imported only for its own files."""
     suffix = path.suffix.lower()
     if path.is_dir() or suffix in (".parquet", ".pq"):
@@ -61,7 +57,7 @@ def _open(path: Path, wanted: Sequence[str], dialect: Dialect) -> Source:
         from jaxols.files.workbook import Workbook
 
         return Workbook(path, wanted, dialect)
-    return Delimited(path, wanted, dialect)
+    return Delimited(path, wanted, dialect, files)
 
 
 def _require(wanted: Sequence[str], source: Source) -> None:
@@ -90,20 +86,23 @@ def _fit(formula: Formula, options: Options, each_part: Callable[[], Iterator[pa
 
 
 def _roles(formula: Formula, options: Options) -> dict[str, Role]:
-    uses = [(name, Use.LABEL) for name in (*options.by, *options.entity, *options.clusters)]
-    uses += [(name, Use.NUMBER) for name in (options.weights, options.time) if name is not None]
-    for factor in formula.factors.values():
+    """The response comes first."""
+    uses: list[tuple[str, Use]] = []
+    for factor in sorted(formula.factors.values(), key=lambda factor: factor.name not in formula.responses):
         own = Use.NUMBER if factor.name in formula.responses and factor.code is None else Use.ANY
         uses += [(name, Use.CATEGORY if alias == factor.category_of else own) for alias, name in factor.columns.items()]
+    uses += [(name, Use.LABEL) for name in (*options.by, *options.entity, *options.clusters)]
+    uses += [(name, Use.NUMBER) for name in (options.weights, options.time) if name is not None]
     typed = {factor.columns[alias] for factor in formula.factors.values() for alias in factor.typed}
     return {name: Role(frozenset(use for other, use in uses if other == name), name in typed) for name in dict(uses)}
 
 
-def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
-    held, size = [], 0
-    for batch in filter(len, batches):
+def _gathered(source: Source, uses: dict[str, Use], report: Callable[[int], Any]) -> Iterator[pa.Table]:
+    held, size, done = [], 0, 0
+    for batch in filter(len, source.batches(uses)):
+        report(done := done + len(batch))
         held.append(batch)
-        if (size := size + batch.nbytes) >= PART_BYTES:
+        if (size := size + batch.select(list(uses)).nbytes) >= PART_BYTES:
             yield pa.Table.from_batches(held)
             held, size = [], 0
     if held:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jaxols.files import missing
 
 _TOP_ROWS = 100
+_YEAR = re.compile(r"(19|20)\d\d")
 _VALUE = re.compile(r"(?i)[^\w#]*\d(?:\d|[^\w^=]|[ET](?=[-+\d]))*Z?|[-+]?inf|true|false")
 
 
@@ -125,12 +126,24 @@ def _uncommented(row: Row, wanted: Sequence[str]) -> list[str]:
     return row.cells if is_name else [first.removeprefix("#").strip(), *others]
 
 
+def _numbers_the_columns(row: Row, below: list[Row]) -> bool:
+    """With 1, 2, 3 or with years. Unlike data, it has brackets, or no label where all rows below have one."""
+    cells = [cell.strip("()") for cell in row.filled]
+    are_years = all(map(_YEAR.fullmatch, cells)) and not any(_YEAR.fullmatch(other.cells[-1]) for other in below)
+    if len(cells) < 2 or not (are_years or cells == [str(i + 1) for i in range(len(cells))]):
+        return False
+    has_labels = len(below) > 2 and all(other.cells[0] and not is_value(other.cells[0]) for other in below)
+    return has_labels or all(cell.startswith("(") for cell in row.filled)
+
+
 def _continues_header(row: Row, below: list[Row]) -> bool:
     """Units, tickers and the like: no values, a word above a column of values, and no label of the rows below."""
     if row.has_values:
-        return False
+        return _numbers_the_columns(row, below)
     words = {i: cell for i, cell in enumerate(row.cells) if cell.lower() not in missing.AMONG_VALUES}
     under = [
         (words[i], cell) for other in below if other.has_values for i, cell in enumerate(other.cells) if i in words
     ]
+    if not words:  # a line of dashes
+        return True
     return any(is_value(cell) for _, cell in under) and not any(word == cell for word, cell in under)

@@ -1,13 +1,12 @@
 """Numbers as people write them."""
 
-import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxols.files.reading import BadCell
+from jaxols.files.reading import BadCell, refuse
 
 _PLAIN = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _DRESSINGS = (
@@ -22,7 +21,7 @@ _WITH_THOUSANDS = r"^[-+]?[1-9]\d{{0,2}}([{0}]\d{{2,3}})*[{0}]\d{{3}}([{1}]\d*)?
 _OTHER = {".": ",", ",": "."}
 
 
-def undressed(cells: pa.Array) -> pa.Array:
+def _undressed(cells: pa.Array) -> pa.Array:
     """Without currency signs, spaces between the thousands and the like."""
     if pc.match_substring_regex(cells, r"[^-+.,\deE]").true_count:
         for pattern, replacement in _DRESSINGS:
@@ -31,54 +30,48 @@ def undressed(cells: pa.Array) -> pa.Array:
 
 
 def share(cells: pa.Array) -> float:
-    """Of the cells that seem meant as numbers, even with a unit after them."""
-    return pc.mean(
-        pc.match_substring_regex(undressed(cells), r"^[-+]?([.,]?\d[\d.,]*([eE][-+]?\d+)?|\d+[.,]\d+\s*\pL+)$")
-    ).as_py()
+    """Of the cells that seem meant as numbers, even with a currency code or a unit."""
+    bare = r"^[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?$"
+    with_affix = r"^([A-Z]{0,3}[^\pL\d]{1,2})?\d[\d.,]*[.,]\d+([^\pL\d]\D*)?$"
+    return pc.mean(pc.match_substring_regex(_undressed(cells), f"{bare}|{with_affix}")).as_py() or 0
 
 
-def decimal_mark(cells: pa.Array) -> str | None:
-    """The mark that most cells prove."""
-    point, comma = _is_read_by_each_mark(cells.filter(pc.match_substring_regex(cells, "[.,]")))
-    return "." if point.true_count > comma.true_count else "," if comma.true_count > point.true_count else None
+def decimal_mark(cells: pa.Array, others: Sequence[pa.Array], has_decimal_point: bool) -> str | None:
+    """The one that the cells prove, or else the other columns, or else the separator. None if it does not matter."""
+    if mark := _proven_mark(cells[:1000]) or _proven_mark(cells):
+        return mark
+    is_open = pc.match_substring_regex(cells, r"\d[.,]\d{3}(\D|$)")
+    if not is_open.true_count:
+        return None
+    if len(marks := set(map(_proven_mark, others)) - {None}) == 1:
+        return marks.pop()
+    if has_decimal_point and not pc.match_substring(cells, ",").true_count:
+        return "."
+    raise BadCell(
+        is_open, "whose mark may separate decimals or thousands. Say which with --decimal ',' or --decimal '.'"
+    )
 
 
-def is_ambiguous(cells: pa.Array) -> pa.BooleanArray:
-    """Whether either mark would read the cell, each in its own way."""
-    has_mark = pc.match_substring_regex(cells, "[.,]")
-    return pc.and_(has_mark, pc.and_(*_is_read_by_each_mark(cells))) if has_mark.true_count else has_mark
-
-
-def is_code(cell: str) -> bool:
-    """Whether it has leading zeros, or more digits than a float."""
-    return re.match(r"[-+]?(0\d|\d{16})", cell) is not None
-
-
-def whole(cells: pa.Array) -> pa.Array:
-    """Integers, if they would be written just as the cells are."""
-    if (is_other := pc.invert(pc.match_substring_regex(cells, r"^(0|-?[1-9]\d{0,17})$"))).true_count:
-        raise BadCell(is_other, "which is not a whole number")
-    return cells.cast(pa.int64())
-
-
-def parse(cells: pa.Array, mark: str, known: Callable[[pa.Array], pa.Array] = lambda cells: cells) -> pa.Array:
-    """known puts nulls for what is missing. Most columns do without it, which is quicker."""
-    if mark == ".":
-        with contextlib.suppress(pa.ArrowInvalid):
-            return cells.cast(pa.float64())
-    plain = _plain(undressed(known(cells)), mark)
+def parse(cells: pa.Array, mark: str) -> pa.Array:
+    plain = _plain(_undressed(cells), mark)
     try:
-        return plain.cast(pa.float64())
+        values = plain.cast(pa.float64())
     except pa.ArrowInvalid:
         is_word = pc.invert(pc.match_substring_regex(plain, _PLAIN))
         raise BadCell(
             is_word, "which is not a number. Mend that cell, or pass it to --na if it means missing"
         ) from None
+    if (is_percent := pc.match_substring(cells, "%")).true_count:
+        is_bare = pc.and_not(pc.greater(pc.abs(values), 1), is_percent)
+        refuse(is_bare, "which lacks the % that other cells have. Write them alike")
+    return values
 
 
-def _is_read_by_each_mark(cells: pa.Array) -> list[pa.BooleanArray]:
-    cells = undressed(cells)
-    return [pc.match_substring_regex(_plain(cells, mark), _PLAIN) for mark in ".,"]
+def _proven_mark(cells: pa.Array) -> str | None:
+    """The one that reads more of the cells."""
+    cells = _undressed(cells.filter(pc.match_substring_regex(cells, "[.,]")))
+    point, comma = (pc.match_substring_regex(_plain(cells, mark), _PLAIN).true_count for mark in ".,")
+    return "." if point > comma else "," if comma > point else None
 
 
 def _plain(cells: pa.Array, mark: str) -> pa.Array:

@@ -14,6 +14,7 @@ from pyarrow import dataset, parquet
 
 from jaxols.files import headers
 from jaxols.files.reading import Source, Use
+from jaxols.frames import storage
 
 _BUFFER_BYTES, _BLOCK_ROWS = 2**20, 2**16
 
@@ -46,10 +47,10 @@ class Parquet(Source):
         for file in self._files:
             for batch in file.batches(columns):
                 arrays = []
-                for (column, kind, levels), use in zip(kinds, uses.values(), strict=True):
+                for column, kind, levels in kinds:
                     is_stored = column in batch.column_names
                     values = batch[column] if is_stored else pa.repeat(pa.scalar(file.keys.get(column)), len(batch))
-                    arrays.append(_usable(values.cast(kind), use) if levels is None else _on(levels, values))
+                    arrays.append(values.cast(kind) if levels is None else _on(levels, values))
                 yield pa.record_batch(arrays, list(uses))
 
     def _types(self, column: str) -> set[pa.DataType]:
@@ -119,18 +120,8 @@ def _keys(relative: Path) -> dict[str, str | None]:
 
 def _plain(kind: pa.DataType) -> pa.DataType:
     """One type for the several ways to store the same values."""
-    if pa.types.is_dictionary(kind):
-        return _plain(kind.value_type)
-    return {pa.string_view(): pa.large_string(), pa.date64(): pa.date32(), pa.float16(): pa.float32()}.get(kind, kind)
-
-
-def _usable(values: pa.Array, use: Use) -> pa.Array:
-    """Decimals as floats and times of day as durations, unless they are labels."""
-    if use >= Use.ANY and pa.types.is_decimal(values.type):
-        return values.cast(pa.float64())
-    if use >= Use.ANY and pa.types.is_time(values.type):
-        return values.cast(pa.time64("ns")).view(pa.duration("ns"))
-    return values
+    values = pa.array([], kind.value_type if pa.types.is_dictionary(kind) else kind)
+    return storage.of_arrow(pa.table({"values": values}))[0].type
 
 
 def _on(levels: pa.Array, values: pa.Array) -> pa.DictionaryArray:

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+# Columns that a text file or a workbook adds: each row's line, and its first two cells with a tab between them.
+LINE, HEADING = "\0line", "\0heading"
+
 
 class Dialect(NamedTuple):
     """What a file cannot always tell of itself. Each field is an option of the command."""
@@ -54,10 +57,6 @@ class Source(abc.ABC):
         """Whether the column is text that has yet to get its type."""
         return not self.has_types
 
-    def line_of(self, row: int, uses: Mapping[str, Use]) -> int | None:
-        """For a row of the batches, if the file has lines. It reads the file again, so it is for error messages."""
-        return None
-
 
 class ReadAgain(Exception):
     """A column has turned out to be of another type than its first cells were."""
@@ -68,3 +67,8 @@ class BadCell(Exception):
 
     def __init__(self, marked: pa.BooleanArray, problem: str) -> None:
         self.row, self.problem = pc.index(marked, True).as_py(), problem
+
+
+def refuse(marked: pa.BooleanArray, problem: str) -> None:
+    if marked.true_count:
+        raise BadCell(marked, problem)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from jaxols.files import headers
 from jaxols.files.cells import Cells
 from jaxols.files.headers import Row
-from jaxols.files.reading import Dialect
+from jaxols.files.reading import Dialect, Use
 from jaxols.frames.table import require
 
 
@@ -40,11 +41,14 @@ class Workbook(Cells):
     def rows(self) -> Iterator[Row]:
         return _rows(self._sheet)
 
-    def _column(self, rows: list[Row], position: int) -> pa.Array:
-        """A column can mix numbers with text, so each cell has its text and, if it is one, its number."""
-        cells = (self._sheet[row.line - 1][position] for row in rows)
-        numbers = pa.array([cell if type(cell) in (int, float) else None for cell in cells], pa.float64())
-        return pa.StructArray.from_arrays([super()._column(rows, position), numbers], ["text", "number"])
+    def batches(self, uses: Mapping[str, Use]) -> Iterator[pa.RecordBatch]:
+        """Beside text such as 70,82 the number 1.459 must keep its value, so it goes without a mark, as 1459e-3."""
+        for position in (self.names.index(name) for name, use in uses.items() if use >= Use.ANY):
+            for cells in self._sheet[self._header.last_line :]:
+                if type(cell := cells[position]) is float and not cell.is_integer():
+                    sign, digits, exponent = Decimal(repr(cell)).as_tuple()
+                    cells[position] = f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
+        return super().batches(uses)
 
 
 def _rows(sheet: list[list]) -> Iterator[Row]:

@@ -61,8 +61,6 @@ def _write_csv(table: pa.Table, path: Path) -> None:
     import pyarrow.compute as pc
     import pyarrow.csv
 
-    from jaxols.files import labels
-
     def inert(cells: pa.Array) -> pa.Array:
         """A spreadsheet runs no cell that begins with an apostrophe, and a terminal no code that is spelt out."""
         cells = cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
@@ -75,7 +73,8 @@ def _write_csv(table: pa.Table, path: Path) -> None:
         cells = pc.replace_substring_regex(cells.cast(pa.large_string()), r"^(\s*[-=+@＝＋－＠]|[\t\r\n])", r"'\1")
         if not pc.match_substring_regex(cells, _CONTROL).true_count:
             return cells
-        return labels.mapped(cells, lambda label: re.sub(_CONTROL, lambda match: printable(match[0]), label))
+        spelt = (cell and re.sub(_CONTROL, lambda match: printable(match[0]), cell) for cell in cells.to_pylist())
+        return pa.array(spelt, cells.type)
 
     names = inert(pa.array(table.column_names)).to_pylist()
     pyarrow.csv.write_csv(pa.table([inert(column.combine_chunks()) for column in table.columns], names), path)

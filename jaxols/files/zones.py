@@ -8,16 +8,7 @@ import zoneinfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxols.files.reading import BadCell, ReadAgain
-
-PATTERN = r"^(?P<clock>.*[:T]\d+(?:[.,]\d+)?(?: ?[AP]M)?) ?(?P<offset>Z|UTC|GMT|(?:UTC|GMT)?[-+]\d\d?(?::?\d\d)?)$"
-
-
-def split(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """What the clocks showed, and their offsets. Both are null for a cell that has no offset."""
-    clocks, offsets = pc.extract_regex(cells, PATTERN).flatten()
-    encoded = offsets.dictionary_encode()
-    return clocks, pa.array(map(_offset, encoded.dictionary.to_pylist()), pa.duration("us")).take(encoded.indices)
+from jaxols.files.reading import ReadAgain, refuse
 
 
 def _offset(text: str) -> datetime.timedelta:
@@ -35,15 +26,14 @@ class Finder:
 
     def located(self, clocks: pa.Array, offsets: pa.Array) -> pa.Array:
         """In UTC if no zone fits, as when the dates come from several places."""
-        instants, before = pc.subtract(clocks, offsets), self._zone
+        distinct = offsets.dictionary_encode()
+        spans = pa.array(map(_offset, distinct.dictionary.to_pylist()), pa.duration("us")).take(distinct.indices)
+        instants, before = pc.subtract(clocks, spans), self._zone
         while self._zones and (is_off := _misfits(self._zone, instants, clocks)).true_count:
             row = slice(first := pc.index(is_off, True).as_py(), first + 1)
             self._zones = [zone for zone in self._zones if not _misfits(zone, instants[row], clocks[row]).true_count]
             if not self._zones and self._is_on_the_clock:
-                raise BadCell(
-                    is_off,
-                    "which is in another time zone than other dates. Write them all in one zone, or without offsets.",
-                )
+                refuse(is_off, "which is in another time zone than other dates. Use one zone, or no offsets")
         if self._zone != before:
             raise ReadAgain
         return instants.cast(pa.timestamp("us", self._zone))
