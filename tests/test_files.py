@@ -449,7 +449,19 @@ def test_a_percentage_without_its_sign_is_ambiguous(run):
 
 @pytest.mark.parametrize(
     "form",
-    ["%b-%y", "%b-%Y", "%m/%Y", "%Y-%b", "%d/%b/%Y", "%Y年%m月%d日", "%a %b. %d, %Y", "%B %dst, %Y", "%Y%m%dT%H%M%S"],
+    [
+        "%b-%y",
+        "%b-%Y",
+        "%m/%Y",
+        "%Y-%b",
+        "%d/%b/%Y",
+        "%Y年%m月%d日",
+        "%a %b. %d, %Y",
+        "%B %dst, %Y",
+        "%Y%m%dT%H%M%S",
+        "%Y-%m-%dT%H",
+        "%Y-%m-%d %H:%M:%S,%f",
+    ],
 )
 def test_any_marks_may_separate_the_fields_of_a_date(run, form):
     days = pd.date_range("2015-01-01", periods=60, freq="MS")
@@ -501,6 +513,8 @@ def test_a_workbook_keeps_its_numbers(run):
     prices, sold = [1.459, 1.519, 1.629, 1.749], [70.82, 69.5, 67.42, 65.1]
     rows = [["price", "sold"], [1.459, "70,82"], ["1,519", 69.5], [1.629, "67,42"], [1.749, "65,1"], [1.8, "#DIV/0!"]]
     assert_line(run(sheet(rows), "sold ~ price", name="in.xlsx"), prices, sold)
+    tidy = run(sheet([["g", "y"], [10.125, 1], [2.125, 2], [2.125, 4]]), "y ~ 0 + C(g)", name="in.xlsx")
+    assert tidy.term.tolist() == ["C(g)[2.125]", "C(g)[10.125]"]
 
 
 @pytest.mark.parametrize("separator", "\t|;")

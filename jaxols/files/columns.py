@@ -119,7 +119,9 @@ class _Column:
         return cells
 
     def _numbers(self, cells: pa.Array) -> pa.Array:
-        self._mark = self._mark or numbers.decimal_mark(cells, self._amounts, self._has_decimal_point)
+        # The level 1.125 keeps its name if it is read with a point, but 1.200 would not.
+        is_harmless = self._use == Use.CATEGORY and not pc.match_substring_regex(cells, r"\.\d\d0$").true_count
+        self._mark = self._mark or numbers.decimal_mark(cells, self._amounts, self._has_decimal_point or is_harmless)
         if self._mark != "," and not self._has_levels:
             with contextlib.suppress(pa.ArrowInvalid):  # most columns hold only plain numbers
                 return cells.cast(pa.float64())

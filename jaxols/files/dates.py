@@ -16,7 +16,11 @@ _PARTS = (
     r"(?:[ ,T]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::?(?P<second>[0-5]\d(?:\.\d+)?))? ?(?P<half>[AP]M)?"
     r" ?(?P<offset>Z|UTC|GMT|(?:UTC|GMT)?[-+]\d\d?(?::?\d\d)?)?)?$"
 )
-_COMPACT = r"^(\d{4})-?(\d\d)-?(\d\d)[T ](\d\d):?(\d\d)", r"\1-\2-\3 \4:\5"
+_ISO_VARIANTS = (
+    (r"(\d\dT\d\d)($|[-+Z])", r"\1:00\2"),  # an hour alone
+    (r"^(\d{4})-?(\d\d)-?(\d\d)[T ](\d\d):?(\d\d)", r"\1-\2-\3 \4:\5"),  # no separators
+    (r"(:\d\d:\d\d),", r"\1."),  # a decimal comma
+)
 _NO_FIELD = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|[年月日]")
 _FORMS = ["%Y %m %d", "%Y %m", "%Y %b %d", "%Y %b", "%b %Y", "%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y"]
 _WHOLE_DAYS = r"^(-?\d+ days?,? \+?|-)?"
@@ -104,7 +108,10 @@ def durations(cells: pa.Array) -> pa.Array:
 
 def _split(cells: pa.Array) -> pa.StructArray:
     distinct = cells.dictionary_encode()
-    return pc.extract_regex(pc.replace_substring_regex(distinct.dictionary, *_COMPACT), _PARTS).take(distinct.indices)
+    texts = distinct.dictionary
+    for pattern, replacement in _ISO_VARIANTS:
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return pc.extract_regex(texts, _PARTS).take(distinct.indices)
 
 
 def _forms(day: str, order: str | None) -> list[str]:
