@@ -85,6 +85,7 @@ def _numbers(texts: Sequence[str]) -> list[float]:
 
 
 def _is_among(values: np.ndarray, codes: list[float]) -> np.ndarray:
-    """-99.99 is another number once it has been a float32, as -1e30 is."""
-    rounded = [float(np.float32(code)) for code in codes if code % 1 or 2**53 < abs(code) < 3.4e38]
+    """-99.99 is another number once it has been a float32, as -1e30 is. But 9999999.9 would become an honest 1e7."""
+    rounded = [float(np.float32(code)) for code in codes if abs(code) < 3.4e38]
+    rounded = [code for code in rounded if code % 1 or abs(code) > 2**53]
     return pc.is_in(values, pa.array(codes + rounded, pa.float64())).to_numpy(zero_copy_only=False)
