@@ -29,6 +29,7 @@ from jaxols.solve.solution import (
     full_meat,
     full_root,
     is_solved,
+    recentred,
     refreshed,
     upper,
 )
@@ -43,7 +44,7 @@ class Basis(NamedTuple):
 
     @classmethod
     def of(cls, solution: Solution, origin: Array) -> Basis:
-        coef = moved(solution.shifted_coef[..., None], origin - lax.stop_gradient(solution.x_origin))[..., 0]
+        coef = recentred(solution.shifted_coef[..., None], origin - lax.stop_gradient(solution.x_origin))[..., 0]
         return cls(coef, root_about(solution.root, solution.kept, solution.x_origin, origin), origin)
 
     def solve(self, target: Float[Array, "*batch k"]) -> Float[Array, "*batch k"]:
@@ -153,8 +154,8 @@ def tangents(
         return {"stderr": result.stderr, "r2": result.r2}
 
     d |= jax.jvp(inference, ({name: getattr(solution, name) for name in d},), (d,))[1]
-    d["coef"] = jnp.where(jnp.isnan(solution.coef), 0, moved(d_coef[..., None], -basis.origin)[..., 0])
-    d["shifted_coef"] = moved(d_coef[..., None], to_stored)[..., 0]
+    d["coef"] = jnp.where(jnp.isnan(solution.coef), 0, recentred(d_coef[..., None], -basis.origin)[..., 0])
+    d["shifted_coef"] = recentred(d_coef[..., None], to_stored)[..., 0]
     d |= {name: a for name in ("log_weight", "effective_nobs") if (a := getattr(change, name)) is not None}
     return {name: shielded(tangent, solution, coef_only=name in COEF_FIELDS) for name, tangent in d.items()}
 
@@ -171,7 +172,7 @@ def _factor_tangents(
 
     by_penalty = 0 if d_penalty is None else of_penalty(d_penalty)
     turn = -(jnp.triu(by_data + by_penalty) + jnp.triu(by_data + by_penalty, 1)) / 2
-    d = {"root": upper(moved(einsum("...ki,...ij->...kj", root, turn), to_stored))}
+    d = {"root": upper(recentred(einsum("...ki,...ij->...kj", root, turn), to_stored))}
     if solution.meat is None:
         return d
 
@@ -190,15 +191,7 @@ def _factor_tangents(
 
 def root_about(packed: Array, kept: Array, x_origin: Array, origin: Array) -> Float[Array, "*batch k k"]:
     """A solution's root without its null vectors, for columns that are shifted by another origin."""
-    return moved(jnp.where(kept[..., None, :], full_root(packed), 0), origin - lax.stop_gradient(x_origin))
-
-
-def moved(columns: Float[Array, "*batch k m"], by: Float[Array, "*batch p"]) -> Array:
-    """Columns of coefficients, once the origin has moved by so much. Only an intercept's row changes."""
-    if columns.shape[-2] == by.shape[-1]:
-        return columns
-    level = columns[..., :1, :] + (by[..., None] * columns[..., 1:, :]).sum(-2, keepdims=True)
-    return jnp.where(np.arange(columns.shape[-2])[:, None] > 0, columns, level)
+    return recentred(jnp.where(kept[..., None, :], full_root(packed), 0), origin - lax.stop_gradient(x_origin))
 
 
 def _gain(fading: Fading) -> Array:

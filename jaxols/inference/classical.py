@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxols.core.matrices import einsum
-from jaxols.derivatives.implicit import moved
 from jaxols.inference.distributions import t_critical, t_two_sided
-from jaxols.solve.solution import Solution, full_meat, full_root, has_estimates, residual_df, sample_size
+from jaxols.solve.solution import Solution, full_meat, full_root, has_estimates, recentred, residual_df, sample_size
 
 
 def rss(solution: Solution, xp: Any) -> Array:
@@ -100,7 +99,7 @@ def ends(estimate: Array, error: Array, t: Array, xp: Any = jnp) -> Array:
 def covariance(operands: tuple[Solution]) -> Array:
     (solution,) = operands
     defined = ~jnp.isnan(solution.stderr)
-    root = moved(scaled_root(solution), -solution.x_origin)
+    root = recentred(scaled_root(solution), -solution.x_origin)
     cov = einsum("...ij,...kj->...ik", with_meat(root, solution), root)
     return jnp.where(defined[..., None] & defined[..., None, :], cov, math.nan)
 

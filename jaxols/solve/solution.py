@@ -229,6 +229,14 @@ def full_meat(solution: Solution) -> Float[Array, "*batch k k"]:
     return jnp.moveaxis(unpack_symmetric(jnp.moveaxis(solution.meat, -1, 0)), (0, 1), (-2, -1))
 
 
+def recentred(columns: Float[Array, "*batch k m"], by: Float[Array, "*batch p"]) -> Array:
+    """Columns of coefficients, once the origin has moved by so much. Only an intercept's row changes."""
+    if columns.shape[-2] == by.shape[-1]:
+        return columns
+    level = columns[..., :1, :] + (by[..., None] * columns[..., 1:, :]).sum(-2, keepdims=True)
+    return jnp.where(np.arange(columns.shape[-2])[:, None] > 0, columns, level)
+
+
 def residual_df(solution: Solution) -> Array:
     """As a float, and 0 for a fit without estimates."""
     df = solution.nobs - solution.rank if solution.effective_df is None else solution.effective_df
