@@ -10,6 +10,7 @@ import mpmath
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 
 import jaxols
 from jaxols import Status
@@ -28,6 +29,7 @@ KINDS = [
     "nearly exact",
     "cancelling",
     "wild y",
+    "mixed types",
 ]
 
 
@@ -52,6 +54,9 @@ def awkward_rows(kind, dtype):
     if kind == "weights":
         weights = rng.choice([0, 1e-3, 1, 40], N)
         X[weights == 0] = 9.97e36
+    if kind == "mixed types":  # whole numbers with more digits than the floats have
+        whole = np.int64 if dtype == np.float64 else np.int32
+        return (X * 100).astype(whole) + whole([np.iinfo(whole).max // 5, 0]), y.astype(dtype), weights.astype(dtype)
     return tuple(a.astype(dtype) for a in (X, y, weights))
 
 
@@ -61,7 +66,7 @@ def exact_figures(kind, dtype, cov):
     used = ~np.isnan(np.c_[X, y]).any(1) & (w > 0)
     with mpmath.workdps(80):
         mp = np.vectorize(mpmath.mpf, otypes=[object])
-        A, y, w = (mp(a[used].astype(float)) for a in (np.c_[np.ones(N), X], y, w))
+        A, y, w = (mp(a[used].astype(object)) for a in (np.insert(X, 0, 1, 1), y, w))
         inverse = np.array((mpmath.matrix(((A.T * w) @ A).tolist()) ** -1).tolist())
         coef, n, df = inverse @ ((A.T * w) @ y), len(y), len(y) - 3
         r = y - A @ coef
@@ -76,7 +81,7 @@ def exact_figures(kind, dtype, cov):
         loglik = (sum(map(mpmath.log, w)) - n * (mpmath.log(2 * mpmath.pi * rss / n) + 1)) / 2
         figures = {"stderr": stderr, "sigma": mpmath.sqrt(rss / df), "rss": rss, "nobs": n}
         figures |= {"tvalue": coef / stderr, "r2": 1 - rss / tss, "adj_r2": 1 - rss / df / tss * (n - 1)}
-        figures |= {"fstat": wald, "loglik": loglik / n}
+        figures |= {"fstat": wald, "loglik": loglik, "aic": 6 - 2 * loglik, "bic": 3 * mpmath.log(n) - 2 * loglik}
         return {name: np.array(value, float) for name, value in figures.items()}
 
 
@@ -84,7 +89,7 @@ def exact_diagnostics(X, y, w, ridge):
     used = ~np.isnan(np.c_[X, y]).any(1) & (w > 0)
     with mpmath.workdps(80):
         mp, root = (np.vectorize(function, otypes=[object]) for function in (mpmath.mpf, mpmath.sqrt))
-        A, y, w = (mp(a[used].astype(float)) for a in (np.c_[np.ones(len(y)), X], y, w))
+        A, y, w = (mp(a[used].astype(object)) for a in (np.insert(X, 0, 1, 1), y, w))
         gram, k = (A.T * w) @ A, A.shape[1]
         inverse = np.array((mpmath.matrix((gram + np.diag([0] + [ridge] * (k - 1))).tolist()) ** -1).tolist())
         r, h = y - A @ (inverse @ ((A.T * w) @ y)), w * ((A @ inverse) * A).sum(1)
@@ -108,8 +113,19 @@ def in_groups(X, y, w, cov, fit_groups=jaxols.fit_groups):
     return fit_groups(X, y, np.arange(2 * N) % 2, weights=w, cov=cov)[0]
 
 
+def with_rows_left_out(X, y, w, cov):
+    """Where the origin is sampled."""
+    places = [0, N // 2, N]
+    X, y, w = (
+        np.insert(X, places, 12345, 0),
+        np.insert(y, places, [np.nan, 1e30, 7]),
+        np.insert(w, places, [1, 0, np.nan]),
+    )
+    return jaxols.fit(X, y, weights=w, cov=cov)
+
+
 def under_jit(X, y, w, cov):
-    with jax.enable_x64(X.dtype == np.float64):
+    with jax.enable_x64(y.dtype == np.float64):
         return jax.device_get(in_groups(X, y, w, cov, _compiled_groups))
 
 
@@ -143,6 +159,7 @@ ROUTES = {
     "shuffled": lambda X, y, w, cov: jaxols.fit(
         *(np.roll(a, 77, 0)[::-1] for a in (X, y)), weights=np.roll(w, 77)[::-1], cov=cov
     ),
+    "with rows left out": with_rows_left_out,
     "groups": in_groups,
     "jit": under_jit,
     "windows": lambda X, y, w, cov: jaxols.fit_rolling(X, y, weights=w, cov=cov, full=True)[-1],
@@ -160,9 +177,11 @@ def assert_exact(fit, kind, dtype, cov):
     assert fit.status == Status.OK
     digits = 1e-6 if fit.coef.dtype == np.float64 else 1e-3
     for name, expected in exact_figures(kind, dtype, cov).items():
-        found = getattr(fit, name) / (fit.nobs if name == "loglik" else 1)
-        scale = abs(expected) if name in ("stderr", "sigma", "rss") else np.maximum(abs(expected), 1)
-        assert (abs(found - expected) <= digits * scale).all(), (kind, name, found, expected)
+        least = 0 if name in ("stderr", "sigma", "rss") else fit.nobs if name in ("loglik", "aic", "bic") else 1
+        found = getattr(fit, name)
+        assert (abs(found - expected) <= digits * np.maximum(abs(expected), least)).all(), (kind, name, found, expected)
+    expected = 2 * scipy.stats.t.sf(abs(fit.tvalue.astype(float)), fit.df_resid)
+    np.testing.assert_allclose(fit.pvalue, expected, rtol=digits, atol=1e-30)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
@@ -188,13 +207,13 @@ def assert_exact_diagnostics(X, y, w, ridge=0, transform=lambda function: functi
         diagnostics = jaxols.diagnose(jaxols.fit(X, y, weights=w, ridge=ridge), X, y, weights=w)
         return {name: getattr(diagnostics, name) for name in expected}
 
-    with jax.enable_x64(X.dtype == np.float64):
+    with jax.enable_x64(y.dtype == np.float64):
         figures = jax.device_get(transform(read)(X, y, w))
     for name, found in figures.items():
         exact = expected[name]
         scale = np.maximum(abs(exact), np.median(abs(exact)))  # a residual may be near zero by chance
         error = abs((found[used] if found.shape == used.shape else found) - exact) / scale
-        assert error.max() <= (1e-6 if X.dtype == np.float64 else 1e-3), name
+        assert error.max() <= (1e-6 if y.dtype == np.float64 else 1e-3), name
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
