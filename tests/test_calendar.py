@@ -31,6 +31,7 @@ REGULAR = {
     "years as text": ((1990 + STEPS).astype(str), "1"),
     "zoned": (MONTHS.tz_localize("Europe/Berlin"), "1 month"),
     "text": (MONTHS.strftime("%Y-%m"), "1 month"),
+    "text with an offset": (MONTHS.strftime("%Y-%m-%dT00:00+01:00"), "1 month"),
     "quarters of 13 weeks": (pd.date_range("2018-12-29", periods=N, freq="91D"), "1 quarter"),
     "quarters as text": (pd.period_range("2019Q3", periods=N, freq="Q").astype(str), "1 quarter"),
     "years": (pd.date_range("1990", periods=N, freq="YE"), "1 year"),
@@ -362,6 +363,7 @@ def test_the_command(panel, tmp_path):
         ("y ~ x", {"time": "year", "window": 9, "cov": HAC(1)}, "repeats.*entity="),
         ("y ~ diff(x)", {"cov": Cluster("firm")}, "clusters.*entity="),
         ("y ~ lag(x)", {"entity": "holes"}, "has no value"),
+        ("y ~ lag(x)", {"entity": "firm", "time": "endless"}, "infinite value"),
         ("y ~ lag(x, 1.5)", {}, "whole number"),
         ("y ~ diff(firm)", {}, "needs numbers"),
         ("y ~ lead(x)", {"window": 5}, "look ahead"),
@@ -378,6 +380,7 @@ def test_the_command(panel, tmp_path):
 )
 def test_bad_calls(panel, formula, options, message):
     panel["code"] = REGULAR["yyyymm"][0][panel.i.to_numpy()]
+    panel["endless"] = panel.year.where(panel.i > 0, np.inf)
     with pytest.raises(ValueError, match=message):
         ols(formula, panel.assign(month=MONTHS[panel.i.to_numpy()], holes=panel.firm.where(panel.i > 0)), **options)
 

@@ -111,3 +111,12 @@ def test_fits_from_sums_are_verified_on_their_groups_rows(table):
 def test_without_by_what_needs_all_rows_in_one_place_is_refused(table, formula, options):
     with pytest.raises(NotImplementedError, match="in one place"):
         ols(formula, dd.from_pandas(table, 4), **options)
+
+
+def test_a_named_index_is_a_column_and_periods_are_counted_over_all_partitions(table):
+    table = table.assign(year=table.groupby("town").cumcount() * (1 + table.town % 2), x=table.x - 1e9, y=table.y - 1e9)
+    table = table.sort_values("year").set_index("year")
+    for formula in ("y ~ year", "y ~ lag(x)"):
+        found, expected = (ols(formula, data, by="town", time="year") for data in (dd.from_pandas(table, 4), table))
+        assert repr(found.summary()) == repr(expected.summary())
+        assert_same_table(found.augment().compute(), expected.augment())

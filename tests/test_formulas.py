@@ -117,6 +117,33 @@ def test_integers_do_not_wrap_round(frame):
         assert_fits(ols(f"y ~ {term}", frame).fit, frame.y, frame.t.dt.year.astype(float) ** 3 / 1e9)
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        *("diff(t)", "I(t - lag(t))", "I(t - sent)", "I(t - t.min())", "I(t - t[0])", "I(t - np.median(t))"),
+        *("center(t)", "scale(t)", "poly(t, 2)"),
+    ],
+)
+def test_differences_of_times_keep_their_nanoseconds(rng, frame, term):
+    since = np.cumsum(rng.integers(1, 2000, len(frame)))
+    small = frame.assign(t=since, sent=since - frame.age, i=frame.index)
+    expected = ols(f"y ~ {term}", small[:50], time="i")
+    for dtype in ("int64", "M8[ns]"):
+        large = small.assign(**{name: (small[name] + 1_700_000_000 * 10**9).astype(dtype) for name in ("t", "sent")})
+        found = ols(f"y ~ {term}", large[:50], time="i")
+        assert_allclose(found.fit.tvalue, expected.fit.tvalue, 1e-9)
+        assert_allclose(found.predict(large[50:]).fitted, expected.predict(small[50:]).fitted, 1e-9)
+
+
+def test_times_keep_their_nanoseconds_in_each_level_and_as_integer_responses(rng, frame):
+    since = np.sort(rng.integers(0, 3600 * 10**9, len(frame)))
+    small = frame.assign(t=since, y=since + rng.integers(0, 20, len(frame)))
+    large = small.assign(t=since + 1_700_000_000 * 10**9)
+    assert_allclose(ols("y ~ t * g", large).fit.stderr[1], ols("y ~ t * g", small).fit.stderr[1], 1e-3)
+    late = small.assign(y=small.y + 1_700_000_000 * 10**9)
+    assert_allclose(ols("y ~ t", late).fit.stderr, ols("y ~ t", small).fit.stderr, 1e-3)
+
+
 def test_each_group_has_its_own_median(frame, kind):  # noqa: F811
     frame.loc[frame.g == "c", "x"] = np.nan
     found = ols("y ~ I(x > np.median(x)):z", kind(frame), by="g").fit
@@ -138,7 +165,9 @@ def test_each_group_has_its_own_median(frame, kind):  # noqa: F811
                 *("x*x", "x + x:x", "x:z:x", "x / x"),
             )
         ],
-        *[(f"{left} ~ x", "acts on terms") for left in ("y - z", "y + 1", "(y)**2", "-y", "y:y")],
+        *[(f"{left} ~ x", "acts on terms") for left in ("y - z", "y + 1", "(y)**2", "-y", "y:y", "y / w", "y * w")],
+        ("y ~ I(0 < x < 1)", "use & and"),
+        ("y ~ x.shift()", r"Write lag\(x\)"),
         ("y ~ (age - 1):z", "within brackets"),
         ("y ~ (0 + z)", "within brackets"),
         ("y ~ . - agee", "no column 'agee'. Did you mean 'age'"),

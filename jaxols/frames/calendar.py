@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections import Counter
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -15,6 +16,7 @@ from jaxols.estimators.periods import Periods
 from jaxols.frames.keys import Groups
 from jaxols.frames.options import Options
 from jaxols.frames.table import Table
+from jaxols.summary import printable
 
 
 class Calendar(NamedTuple):
@@ -34,38 +36,37 @@ class Calendar(NamedTuple):
         order = in_order(layout)
         if options.time is None:
             return cls.counting_rows(order, entity)
-        times = table.times(options.time)[order]
-        found = periods.find(durations.local(times, table.zone(options.time)), entity[order], bool(options.entity))
-        return cls(order, _elapsed(found, times), found)
+        return cls.of_times(table.times(options.time), table.zone(options.time), entity, order, bool(options.entity))
 
     @classmethod
-    def of_cells(cls, times: np.ndarray, count: int) -> Calendar:
-        """Of so many series with these times, one after another."""
-        order = np.argsort(times, kind="stable")
-        if not len(times):
-            return cls.counting_rows(order, order)
-        found = periods.find(times[order], np.zeros(len(times)), True).take(np.tile(np.arange(len(times)), count))
-        if (found.steps == 0).any():
-            raise ValueError(
-                "Lags and HAC need one step for each time, but a time repeats along dim. Remove the duplicates."
-            )
-        return cls((len(times) * np.arange(count)[:, None] + order).ravel(), found.steps, found)
-
-    @classmethod
-    def continuing(
-        cls, options: Options, old: Table, new: Table, old_entity: np.ndarray, new_entity: np.ndarray
+    def of_times(
+        cls,
+        times: np.ndarray,
+        zone: Any,
+        entity: np.ndarray,
+        order: np.ndarray,
+        is_shared: bool = True,
+        counted: np.ndarray | None = None,
     ) -> Calendar:
-        """Of the new rows followed by the old, with the period of the old. A new row replaces the old of its time."""
-        assert options.time is not None
-        times = np.concatenate([times_of(new, options.time), old.times(options.time)])
-        entity = np.concatenate([new_entity, old_entity])
+        """For is_shared and counted, see `periods.find`."""
+        times = times[order]
+        found = periods.find(durations.local(times, zone), entity[order], is_shared, counted)
+        # The hour that local clocks show twice is no repeat.
+        return cls(order, np.where((found.steps <= 0) & periods.is_new(times), 1, found.steps), found)
+
+    @classmethod
+    def continuing(cls, times: np.ndarray, zone: Any, entity: np.ndarray, n: int, is_shared: bool) -> Calendar:
+        """Of n new rows followed by the old, with the period of the old. A new row replaces the old of its time."""
         order = in_order(arranged(entity, int(entity.max()) + 1, times))
-        is_old = order >= len(new)
+        is_old = order >= n
         is_replaced = is_old & ~periods.is_new(times[order]) & ~periods.is_new(entity[order])
-        order, counted = order[~is_replaced], (is_old | np.roll(is_replaced, -1))[~is_replaced]
-        local = durations.local(times[order], old.zone(options.time))
-        found = periods.find(local, entity[order], bool(options.entity), counted)
-        return cls(order, _elapsed(found, times[order]), found)
+        counted = is_old | np.roll(is_replaced, -1)
+        return cls.of_times(times, zone, entity, order[~is_replaced], is_shared, counted[~is_replaced])
+
+    def for_each(self, rows: Int[np.ndarray, "cells n"]) -> Calendar:
+        """From that of one series: of several with its times, which lie in these rows."""
+        places = np.tile(np.arange(len(self.order)), len(rows))
+        return Calendar(rows[:, self.order].ravel(), self.steps[places], self.periods and self.periods.take(places))
 
     def earlier(self, k: int, n: int) -> Int[np.ndarray, " n"]:
         """For each of the first n rows, its entity's row k periods before, or -1."""
@@ -99,28 +100,44 @@ class Calendar(NamedTuple):
                 "Name the columns that tell such rows apart with entity= (or --entity), or remove the duplicates."
             )
 
-    def describe(self, time: str) -> str:
+    def period_names(self) -> Counter[str]:
+        """How many entities have each period."""
         assert self.periods is not None
         unit, length = (a[self.steps == np.inf] for a in (self.periods.unit, self.periods.length))
         kinds, counts = np.unique(np.c_[unit * (length > 0), length], axis=0, return_counts=True)
-        names = [periods.describe(*kind) if kind[1] else "each time as it occurs" for kind in kinds.tolist()]
-        if len(names) == 1:
-            return f"The period of {time} is {names[0]}"
-        listed = [f"{names[i]} in {counts[i]:,}" for i in np.argsort(-counts, kind="stable")]
-        return (
-            f"The period of {time} differs among the groups: it is {', '.join(listed[:4])}{', ...' * (len(listed) > 4)}"
-        )
+        names: Counter[str] = Counter()
+        for kind, count in zip(kinds.tolist(), counts.tolist(), strict=True):
+            names[periods.describe(*kind) if kind[1] else "each time as it occurs"] += count
+        return names
+
+
+class PeriodsUsed(NamedTuple):
+    """What the summary says of a calendar."""
+
+    time: str
+    names: Counter[str]
+    lost: int  # rows that the gaps cost
+
+    def note(self) -> str:
+        ranked = sorted(self.names.items(), key=lambda item: (-item[1], item[0]))
+        period = f"is {ranked[0][0]}"
+        if len(ranked) > 1:
+            listed = [f"{name} in {count:,}" for name, count in ranked[:4]] + ["..."] * (len(ranked) > 4)
+            period = f"differs among the groups: it is {', '.join(listed)}"
+        rows = "row" if self.lost == 1 else "rows"
+        return f"The period of {printable(self.time)} {period}. Gaps cost {self.lost:,} {rows}."
 
 
 def times_of(table: Table, name: str) -> np.ndarray:
     times = table.times(name)
-    if (absent := times != times).any():
-        raise ValueError(f"The time column {name!r} has no value in row {absent.argmax()}. Leave such rows out.")
+    if not (is_known := np.isfinite(times)).all():
+        what = "no" if np.isnan(times[row := is_known.argmin()]) else "an infinite"
+        raise ValueError(f"The time column {name!r} has {what} value in row {row}. Leave such rows out.")
     return times
 
 
-def of_keys(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The order and the steps of sorted keys that are periods. Text keeps an order only if one was declared."""
+def of_keys(table: Table, name: str) -> Calendar:
+    """Of sorted keys that are periods. Text keeps an order only if one was declared."""
     try:
         times = table.times(name)
     except ValueError:
@@ -129,7 +146,7 @@ def of_keys(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
             raise
         times = np.arange(len(table))
     order = np.argsort(times, kind="stable")
-    return order, periods.find(durations.local(times[order], table.zone(name)), np.zeros(len(order)), True).steps
+    return Calendar.of_times(times, table.zone(name), np.zeros(len(order)), order)
 
 
 def entities(table: Table, options: Options) -> Groups:
@@ -156,8 +173,3 @@ def arranged(ids: np.ndarray, count: int, times: np.ndarray | None) -> Layout:
 def in_order(layout: Layout) -> Int[np.ndarray, " n"]:
     """The rows of a layout from `arranged`."""
     return np.arange(layout.length.sum()) if layout.order is None else layout.order
-
-
-def _elapsed(found: Periods, instants: np.ndarray) -> np.ndarray:
-    """The hour that local clocks show twice is no repeat."""
-    return np.where((found.steps <= 0) & periods.is_new(instants), 1, found.steps)

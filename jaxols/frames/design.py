@@ -28,6 +28,7 @@ class Data(NamedTuple):
     weights: np.ndarray | None
     length: int
     rests: Mapping[str, np.ndarray | None] = {}  # what rounding took from columns of times and long integers
+    integers: Mapping[str, np.ndarray] = {}  # complete responses that floats would round
 
     def usable(self, formula: Formula) -> np.ndarray:
         """The rows that some response can use."""
@@ -58,7 +59,8 @@ class Data(NamedTuple):
         return np.asarray(self.values[name], float)
 
     def rows(self, X: Columns, response: str) -> Rows:
-        return Rows(X, self.response(response), self.weights)  # type: ignore[arg-type]
+        y = self.integers[response] if response in self.integers else self.response(response)
+        return Rows(X, y, self.weights)  # type: ignore[arg-type]
 
 
 @dataclass
@@ -96,7 +98,9 @@ class Design:
                 raise TypeError(f"The response {name} is {kind}, but must be one column of numbers.")
             values[name] = value
         rests = {name: table.rest(name) for name in values if formula.factors[name].code is None}
-        return Data(values, None if weights is None else table.numbers(weights), len(table), rests)
+        rounded = [name for name in formula.responses if rests.get(name) is not None and not table.missing(name).any()]
+        integers = {name: table.in_own_type(name) for name in rounded if table.kind(name) == "numbers"}
+        return Data(values, None if weights is None else table.numbers(weights), len(table), rests, integers)
 
     def observed_levels(self, data: Data) -> dict[str, list]:
         """Of each category: the levels that were asked for, or else those in rows that are used."""
@@ -113,15 +117,17 @@ class Design:
         """The design without its intercept. A row with a level that was not seen is missing."""
         formula, values = self.formula, {name: self._as_learnt(name, data) for name in self.formula.regressors}
         self._check_size(values, data.length, fits)
+        rests = dict(data.rests)
         if all(len(term) == 1 and isinstance(values[term[0]], np.ndarray) for term in formula.terms):
             columns: Mapping[str, Any] = values
             types = None
         else:
-            columns, types = _encoded(formula, values, data.length)
+            columns, types, owners = _encoded(formula, values, data.length)
+            rests |= _rests_of_products(formula, values, data, owners)
         if not columns and not formula.intercept:
             raise ValueError(f"The formula {formula.text!r} leaves nothing to fit.")
         self.terms = ["Intercept"] * formula.intercept + list(columns)
-        return Columns.of(list(columns.values()), (data.length,), types).with_rests(list(map(data.rests.get, columns)))
+        return Columns.of(list(columns.values()), (data.length,), types).with_rests(list(map(rests.get, columns)))
 
     def _as_learnt(self, name: str, data: Data) -> Value:
         value = data.values[name]
@@ -151,10 +157,28 @@ class Design:
             )
 
 
-def _encoded(formula: Formula, values: dict[str, Value], n: int) -> tuple[dict[str, np.ndarray], list[np.dtype]]:
+def _rests_of_products(
+    formula: Formula, values: dict[str, Value], data: Data, owners: list[tuple[str, ...]]
+) -> dict[str, np.ndarray]:
+    """A time's product with a category is exact, as in t:group, so the same product of its rest completes it."""
+    found = {}
+    for name, rest in data.rests.items():
+        terms = [term for term in formula.terms if len(term) > 1 and name in term]
+        terms = [term for term in terms if all(isinstance(values[other], Category) for other in term if other != name)]
+        if rest is not None and terms:
+            columns, _, _ = _encoded(formula, values | {name: rest}, data.length)
+            for (column, own), owner in zip(columns.items(), owners, strict=True):
+                if owner in terms:
+                    found[column] = np.nan_to_num(own)
+    return found
+
+
+def _encoded(
+    formula: Formula, values: dict[str, Value], n: int
+) -> tuple[dict[str, np.ndarray], list[np.dtype], list[tuple[str, ...]]]:
     """formulaic chooses the contrasts, multiplies the factors and names the columns.
 
-    Each column comes with the coarsest type among its factors, whose rounding it carries.
+    Each column comes with the coarsest type among its factors, whose rounding it carries, and with its term.
     """
     import formulaic
     import pandas as pd
@@ -179,8 +203,10 @@ def _encoded(formula: Formula, values: dict[str, Value], n: int) -> tuple[dict[s
     with np.errstate(invalid="ignore"):
         matrix = spec.get_model_matrix(pd.DataFrame(index=range(n)), context=operands)
     columns = [(name, column.to_numpy(float)) for name, column in matrix.items()][formula.intercept :]
-    types = []
+    types, owners = [], []
     for term, indices in list(matrix.model_spec.term_indices.items())[formula.intercept :]:
         own = [value.dtype for factor in term.factors if isinstance(value := values[factor.expr], np.ndarray)]
         types += [min(own, key=lambda dtype: dtype.itemsize, default=np.dtype(float))] * len(indices)
-    return {name: np.where(absent, np.nan, column) if absent.any() else column for name, column in columns}, types
+        owners += [tuple(factor.expr for factor in term.factors)] * len(indices)
+    masked = {name: np.where(absent, np.nan, column) if absent.any() else column for name, column in columns}
+    return masked, types, owners

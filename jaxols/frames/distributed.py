@@ -12,6 +12,7 @@ import dask
 import dask.array
 import jax
 import numpy as np
+from dask.array.core import slices_from_chunks
 
 from jaxols.arrays import inputs
 from jaxols.core.tables import Columns
@@ -23,7 +24,6 @@ from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.parts import PartResults
 from jaxols.frames.results import Results
-from jaxols.frames.storage import name_of
 from jaxols.inference import covariance
 from jaxols.jobs.robust import Scores
 from jaxols.result import Fit
@@ -38,7 +38,7 @@ class DaskResults(PartResults):
 
     @classmethod
     def of_frame(cls, text: str, frame: Any, options: Options, context: Mapping[str, Any] | None) -> Results:
-        names = list(map(name_of, frame.columns))
+        names = tables.column_names(tables.wrapped(frame._meta))
         formula = Formula.of(text, names, context, options.columns)
         tables.require(options.columns, names)
         if (name := parts.obstacle(formula, options)) is None:
@@ -69,15 +69,21 @@ class DaskResults(PartResults):
 def over_blocks(solve: Callable[..., Fit], X: Any, y: Any, weights: Any, options: Options, intercept: bool) -> Fit:
     """The fits of arrays as `fit` takes them, of which some are Dask's. solve(X, y, weights) fits whole series."""
     axes = tuple(map(str, range(y.ndim)))
+    columns = X if isinstance(X, Columns) else None  # as one array they would lose the last digits of times
+    X = X if columns is None else dask.array.empty(X.shape, chunks=-1)
     indexed = [
         item
         for a, own in ((X, (*axes, "p")), (y, axes), (weights, axes))
         if a is not None
-        for item in (dask.array.asarray(np.asarray(a) if isinstance(a, Columns) else a), own)
+        for item in (dask.array.asarray(a), own)
     ]
     chunks, (X, y, *weights) = dask.array.unify_chunks(*indexed, warn=False)
     sizes = [chunks[axis] for axis in axes]
-    each = [X.rechunk({-1: -1}).to_delayed()[..., 0], y.to_delayed(), *(w.to_delayed() for w in weights)]
+    designs = X.rechunk({-1: -1}).to_delayed()[..., 0]
+    if columns is not None:
+        for block, cut in zip(np.ndindex(designs.shape), slices_from_chunks(X.chunks[:-1]), strict=True):
+            designs[block] = dask.delayed(columns[cut], traverse=False)
+    each = [designs, y.to_delayed(), *(w.to_delayed() for w in weights)]
     blocks = np.stack([np.broadcast_to(a, tuple(map(len, sizes))) for a in each], -1)
     if len(sizes[-1]) > 1 and (options.has_windows or not isinstance(options.cov, str)):
         raise NotImplementedError(

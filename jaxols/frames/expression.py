@@ -23,10 +23,13 @@ from jaxols.frames.storage import composed
 HANDLE_MISSING = {
     "isnan", "isnat", "isfinite", "isna", "notna", "isnull", "notnull", "nan_to_num", "fillna", "fmax", "fmin", "lag",
 }  # fmt: skip
-_STATISTICS = {
-    "mean", "average", "median", "quantile", "percentile", "std", "var", "min", "max", "amin", "amax", "ptp", "sum",
-    "prod", "any", "all", "count_nonzero", "cov", "corrcoef", "polyfit", "dot", "norm", "histogram_bin_edges",
+_LOCATIONS = {"mean", "average", "median", "quantile", "percentile", "min", "max", "amin", "amax"}
+_STATISTICS = _LOCATIONS | {
+    "std", "var", "ptp", "sum", "prod", "any", "all", "count_nonzero", "cov", "corrcoef", "polyfit", "dot", "norm",
+    "histogram_bin_edges",
 }  # fmt: skip
+# Transforms that do not depend on the origin of their input, if they have at most so many arguments.
+_ANY_ORIGIN = {"center": 1, "scale": 1, "standardize": 1, "poly": 2}
 _SIGNS = {"add": ast.Add(), "subtract": ast.Sub(), "multiply": ast.Mult(), "power": ast.Pow(), "square": ast.Pow()}
 _OPAQUE = ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp | ast.JoinedStr | ast.Dict
 _Array = np.ndarray | pd.Series | pd.Categorical
@@ -38,9 +41,10 @@ class Masked(NamedTuple):
 
     value: Any
     absent: Any = np.False_
+    rest: Any = None  # what rounding took from times and long integers
 
     def rows(self, rows: np.ndarray) -> Masked:
-        return Masked(self.value[rows], self.absent[rows])
+        return Masked(self.value[rows], self.absent[rows], None if self.rest is None else self.rest[rows])
 
     def filled(self) -> Any:
         """With NaN, NaT or None where it is missing, which makes floats of integers and booleans."""
@@ -130,6 +134,9 @@ def _rule_of_call(call: ast.Call, context: Mapping[str, Any]) -> Rule:
         return functools.partial(_three_valued, name == "logical_or")
     if owner == "np" and name in _SIGNS:
         return functools.partial(_arithmetic, _SIGNS[name])
+    is_plain = all(keyword.arg in ("degree", "ddof", "q", "weights") for keyword in call.keywords)
+    if is_plain and owner == name and name not in context and len(call.args) <= _ANY_ORIGIN.get(name, -1):
+        return _from_any_origin
     inner = first or getattr(call.func, "value", None)
     is_rank = name == "argsort" and isinstance(inner, ast.Call) and formula.last_name(inner.func) == name
     if is_rank or formula.is_row_by_row(call.func, context):  # the inner argsort has put the gaps last
@@ -137,7 +144,9 @@ def _rule_of_call(call: ast.Call, context: Mapping[str, Any]) -> Rule:
     if owner in context and context[owner] is not np:
         return _own_function
     is_of_several = owner == "np" and isinstance(first, ast.List | ast.Tuple)  # as in np.max([x, z], axis=0)
-    return _statistic if name in _STATISTICS and not is_of_several else _across_rows
+    if is_of_several or name not in _STATISTICS:
+        return _across_rows
+    return _location if is_plain and name in _LOCATIONS else _statistic
 
 
 def _constant(operation: Operation, operands: list[Masked]) -> Masked:
@@ -158,6 +167,9 @@ def _arithmetic(sign: ast.AST, operation: Operation, operands: list[Masked]) -> 
     """In NumPy, True + True is True and integers wrap round. Floats would round times in nanoseconds."""
     values = [operand.value for operand in operands]
     kinds = set(map(_kind, values))
+    if isinstance(sign, ast.Sub) and "f" in kinds and any(operand.rest is not None for operand in operands):
+        rests = [0.0 if operand.rest is None else operand.rest for operand in operands]
+        return _masked(operation(values) + operation(rests), operands)
     if not kinds & {"b", "i", "u"} or (isinstance(sign, ast.Mult) and kinds == {"b"}):
         return _masked(operation(values), operands)
     rounded = operation([value * 1.0 if _kind(value) in "biu" else value for value in values])
@@ -191,7 +203,7 @@ def _logical(decisive: bool, operation: Operation, operands: list[Masked]) -> Ma
 
 def _three_valued(decisive: bool, operation: Operation, operands: list[Masked]) -> Masked:
     """False & missing is False, and True | missing is True."""
-    value, absent = _row_by_row(operation, operands)
+    value, absent, _ = _row_by_row(operation, operands)
     if _kind(value) == "b":
         for operand in operands:
             absent = absent & (operand.absent | (np.asarray(operand.value, bool) != decisive))
@@ -221,11 +233,26 @@ def _indexed(operation: Operation, operands: list[Masked]) -> Masked:
     """A condition that is missing selects nothing."""
     whole, *indices = operands
     values = [index.value & ~index.absent if _kind(index.value) == "b" else index.value for index in indices]
-    return _masked(operation([whole.filled(), *values]), [index for index in indices if _kind(index.value) in "iu"])
+    found = _masked(operation([whole.filled(), *values]), [index for index in indices if _kind(index.value) in "iu"])
+    return found if whole.rest is None else found._replace(rest=operation([whole.rest, *values]))
 
 
 def _on_filled(operation: Operation, operands: list[Masked]) -> Masked:
     return _masked(operation([operand.filled() for operand in operands]))
+
+
+def _from_any_origin(operation: Operation, operands: list[Masked]) -> Masked:
+    """The transform gets the input with its rest. See `factors._learning`."""
+    return _masked(operation([operands[0], *(operand.value for operand in operands[1:])]))
+
+
+def _location(operation: Operation, operands: list[Masked]) -> Masked:
+    """A statistic that moves with its input, as the least value or the mean does."""
+    found, (first, *others) = _statistic(operation, operands), operands
+    if first.rest is None or _kind(found.value) != "f" or found.absent.ndim or found.absent:
+        return found
+    offsets = Masked((first.value - found.value) + first.rest, first.absent)
+    return found._replace(rest=_statistic(operation, [offsets, *others]).value)
 
 
 def _across_rows(operation: Operation, operands: list[Masked]) -> Masked:

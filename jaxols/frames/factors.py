@@ -33,7 +33,22 @@ class Category(NamedTuple):
 Value = np.ndarray | dict[Any, np.ndarray] | Category  # a column, several named ones, or a category
 States = dict[tuple[int, int], dict[int, dict]]  # what a factor has learnt: for each part and group, for each call
 GroupRows = Callable[[], Iterable[tuple[int, np.ndarray]]]  # each group's number and rows
-Shift = Callable[[Hashable, str, Value, int], Value]  # (a key for the call, lag or lead or diff, its operand, k)
+
+
+class Operand(NamedTuple):
+    value: Value
+    rest: np.ndarray | None  # what rounding took from times and long integers
+
+
+Shift = Callable[[Hashable, str, int, Operand], Operand]  # (a key for the call, lag or lead or diff, k, its operand)
+
+
+# What to write instead, by a phrase of NumPy's error.
+_HINTS = {
+    "truth value of an array": "To combine conditions row by row, use & and |, as in (x > 0) & (x < 1).",
+    "no attribute 'shift'": "Write lag(x) or lead(x).",
+    "no attribute 'diff'": "Write diff(x).",
+}
 
 
 def missing(value: Value) -> Bool[np.ndarray, " n"]:
@@ -51,8 +66,12 @@ def evaluate(
     from jaxols.frames import expression  # which imports pandas
 
     gaps = {name: table.missing(name) for name in dict.fromkeys(factor.columns.values())}
+    whole = {*factor.typed, factor.category_of}  # which lose no digits
     columns = {
-        alias: expression.Masked(_operand(table, factor, alias), gaps[name]) for alias, name in factor.columns.items()
+        alias: expression.Masked(
+            _operand(table, factor, alias), gaps[name], None if alias in whole else table.rest(name)
+        )
+        for alias, name in factor.columns.items()
     }
     names = formula.functions() | {"C": _category} | dict(context)
     learners = {
@@ -90,15 +109,18 @@ def evaluate(
                 return self.generic_visit(call)
             operand, k = _shift_arguments(call, names)
             value, alias = value_of(operand), f"_shifted{next(parts)}"
-            value = moved[alias] = shift((factor.name, alias), formula.last_name(call.func), value, k)
+            rest = columns[operand.id].rest if isinstance(operand, ast.Name) and operand.id in columns else None
+            value, rest = shift((factor.name, alias), formula.last_name(call.func), k, Operand(value, rest))
+            moved[alias] = value
             if not isinstance(value, dict):
-                columns[alias] = expression.Masked(_as_operand(value), missing(value))
+                columns[alias] = expression.Masked(_as_operand(value), missing(value), rest)
             return ast.copy_location(ast.Name(alias, ast.Load()), call)
 
     try:
         value = value_of(ast.parse(factor.code, mode="eval").body)
     except Exception as error:
-        raise ValueError(f"{factor.name} cannot be computed: {error}") from error
+        hint = next((f". {hint}" for sign, hint in _HINTS.items() if sign in str(error)), "")
+        raise ValueError(f"{factor.name} cannot be computed: {error}{hint}") from error
     if factor.has_shifts or factor.calls & expression.HANDLE_MISSING or not columns or isinstance(value, dict):
         return value
     # A row needs each column that the transform names, even in a branch that it does not take.
@@ -174,6 +196,8 @@ def _learning(transform: Callable, next_state: Callable[[], dict]) -> Callable:
     """The transform, applied to the finite values alone."""
 
     def apply(x: Any, *arguments: Any, **options: Any) -> Any:
+        if hasattr(x, "rest"):
+            x = _from_origin(np.asarray(x.filled(), float), x.rest, next_state())
         x = np.asarray(x, float)
         finite = np.isfinite(x)
         value = _unwrapped(transform(x[finite], *arguments, _state=next_state(), **options))
@@ -186,6 +210,13 @@ def _learning(transform: Callable, next_state: Callable[[], dict]) -> Callable:
         return {key: spread(a) for key, a in value.items()} if isinstance(value, dict) else spread(value)
 
     return apply
+
+
+def _from_origin(x: np.ndarray, rest: np.ndarray | None, state: dict) -> np.ndarray:
+    """Counted from one of them, times and long integers have room for their last digits."""
+    if "origin" not in state:
+        state["origin"] = 0.0 if rest is None else next(iter(x[np.isfinite(x)]), 0.0)
+    return x - state["origin"] + (0.0 if rest is None else rest)
 
 
 def _by_group(run: Callable, columns: dict[str, Any], groups: Iterable[tuple[np.ndarray, dict]], n: int) -> Any:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import narwhals as nw
@@ -23,13 +24,16 @@ from jaxols.estimators.batched import fit
 from jaxols.estimators.rolling import fit_rolling
 from jaxols.frames import results
 from jaxols.frames import table as tables
-from jaxols.frames.calendar import Calendar
+from jaxols.frames.axis import Axis, as_numpy, has_dates, variable_of
+from jaxols.frames.calendar import PeriodsUsed
 from jaxols.frames.design import Data, Design
+from jaxols.frames.factors import Operand
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.output import unused
 from jaxols.frames.results import STATUS_NAMES, Results
 from jaxols.frames.shifts import Shifts
+from jaxols.frames.storage import composed
 from jaxols.frames.table import Frame, Table
 from jaxols.inference.covariance import HAC, Cluster
 from jaxols.result import Fit
@@ -38,29 +42,33 @@ from jaxols.verification import Verification, verify
 _COPIED_BYTES = 2**25  # a copy of a larger Dataset would take longer than its fit, so changes to it are detected
 
 
+class _Operands(NamedTuple):
+    """What lag and its kin were given, for cells of this shape."""
+
+    values: dict[Hashable, Operand]
+    cells: tuple[int, ...]
+
+
 class Grid:
     """A dataset's variables as arrays with an axis for each of dims, of length 1 where they lack it. Rows go last."""
 
-    def __init__(self, dataset: xr.Dataset, dims: Sequence[Any]) -> None:
-        self.dataset, self.dims = dataset, tuple(dims)
+    def __init__(
+        self, dataset: xr.Dataset, dims: Sequence[Any], fitted: Grid | None = None, has_gaps: bool = True
+    ) -> None:
+        """The first lags come from the grid that was fitted. Without gaps, lags count steps."""
+        self.dataset, self.dims, self._fitted, self._has_gaps = dataset, tuple(dims), fitted, has_gaps
+        self.operands: dict[tuple[str, ...], _Operands] = {}  # by the factors that have them
+
+    @property
+    def axis(self) -> Axis:
+        return Axis.of(self.dataset, self.dims[-1])
 
     def array(self, name: str) -> Any:
-        variable = self.dataset[name].variable
+        variable = variable_of(self.dataset, name)
         variable = variable.compute() if variable.dims == self.dims[-1:] else variable
         values = variable.transpose(*self.dims, missing_dims="ignore").data
-        values = values[tuple(slice(None) if dim in variable.dims else None for dim in self.dims)]
-        if values.dtype == object and isinstance(values, np.ndarray) and hasattr(values.flat[0], "calendar"):
-            import cftime
-
-            ticks = cftime.date2num(values, "microseconds since 1970-01-01", values.flat[0].calendar)
-            return np.asarray(ticks, np.int64).astype("timedelta64[us]")
-        return values if hasattr(values, "dask") else np.asarray(values)
-
-    def times(self) -> np.ndarray:
-        """Those along the last dimension. Labels that are no times count as they come."""
-        times = self.array(self.dims[-1]).ravel() if self.dims[-1] in self.dataset.dims else np.zeros(1)
-        found = times if times.dtype.kind in "fiumM" else tables.as_times(times.tolist())
-        return np.arange(len(times)) if found is None or found.shape != times.shape else found
+        values = values if hasattr(values, "dask") else as_numpy(values)
+        return values[tuple(slice(None) if dim in variable.dims else None for dim in self.dims)]
 
     def regressors(self, design: Design, learns: bool = False) -> Any:
         """(..., n, p). A variable that is a term of its own keeps its shape, so that what cells share is not copied."""
@@ -118,36 +126,55 @@ class Grid:
         """The factors' own cells are the groups of a table."""
         names = design.formula.columns(factors)
         rows = np.zeros((1,) * (len(self.dims) - 1) + (self.dataset.sizes.get(self.dims[-1], 1),), bool)
-        has_shifts = any(design.formula.factors[name].has_shifts for name in factors)
-        times = self.times() if has_shifts else rows
+        zones = {name: durations.zone_of(self.dataset.variables.get(name)) for name in names}
+        shifted = tuple(name for name in factors if design.formula.factors[name].has_shifts)
 
         def evaluate(*arrays: np.ndarray) -> np.ndarray:
             shape = np.broadcast_shapes(*(a.shape for a in arrays))
             flat = {name: np.broadcast_to(a, shape).ravel() for name, a in zip(names, arrays, strict=False)}
+            flat |= {
+                name: pd.DatetimeIndex(flat[name], tz="UTC").tz_convert(zone) for name, zone in zones.items() if zone
+            }
             table = Table(nw.from_native(pd.DataFrame(flat, range(math.prod(shape)), copy=False)), names)
             cells = np.arange(math.prod(shape[:-1]))
             layout = Layout(cells * shape[-1], np.full(len(cells), shape[-1]))
-            shifts = Shifts(Calendar.of_cells(times[: shape[-1]], len(cells)), len(table)) if has_shifts else None
+            shifts = self._shifts(shifted, shape) if shifted else None
             each = functools.partial(results.group_rows, layout)
             values = finish(design.evaluate(table, factors, groups=each, shift=shifts))
             return values.reshape(*shape, values.shape[-1])
 
+        if self._fitted and shifted in self._fitted.operands:  # each cell has first lags of its own
+            rows = np.broadcast_to(rows, (*self._fitted.operands[shifted].cells, rows.shape[-1]))
         arrays = [*map(self.array, names), rows]
         if not any(hasattr(a, "dask") for a in arrays):
             return evaluate(*arrays)
         import dask.array
 
-        model = evaluate(*(np.ones((1,) * a.ndim, a.dtype) for a in arrays))
-        if design.levels or not all(design.formula.factors[name].is_row_by_row for name in factors):
+        model = None if shifted else evaluate(*(np.ones((1,) * a.ndim, a.dtype) for a in arrays))
+        if model is None or design.levels or not all(design.formula.factors[name].is_row_by_row for name in factors):
             raise NotImplementedError(
-                "Categories and transforms that learn cannot be mixed with chunked variables on one side of a formula. "
-                "Call .compute() on those variables, or add the columns to the dataset."
+                "Categories, lags and transforms that learn cannot be mixed with chunked variables on one side of a "
+                "formula. Call .compute() on those variables, or add the columns to the dataset."
             )
         axes = tuple(map(str, range(len(self.dims))))
         indexed = [item for a in arrays for item in (dask.array.asarray(a), axes)]
         return dask.array.blockwise(
             evaluate, (*axes, "p"), *indexed, new_axes={"p": model.shape[-1]}, meta=model[..., :0]
         )
+
+    def _shifts(self, factors: tuple[str, ...], shape: tuple[int, ...]) -> Shifts:
+        """For a table that has each cell's steps in turn."""
+        self.axis.refuse_repeats()
+        rows = np.arange(math.prod(shape)).reshape(math.prod(shape[:-1]), shape[-1])
+        if self._fitted and (both := self.axis.continuing(self._fitted.axis)):
+            old, steps = self._fitted.operands[factors], len(self._fitted.axis.labels)
+            old_rows = rows.size + np.arange(math.prod(old.cells) * steps).reshape(*old.cells, steps)
+            old_rows = np.broadcast_to(old_rows, (*shape[:-1], steps)).reshape(-1, steps)
+            return Shifts(both.for_each(np.c_[rows, old_rows]), rows.size, old.values)
+        calendar = self.axis.calendar() if self._has_gaps else self.axis.calendar().without_gaps()
+        shifts = Shifts(calendar.for_each(rows), rows.size)
+        self.operands[factors] = _Operands(shifts.operands, shape[:-1])
+        return shifts
 
 
 class GridResults(Results):
@@ -190,7 +217,7 @@ class GridResults(Results):
                 "For a Dataset, dim is the time and the other dimensions are the groups. Leave out by, entity and time."
             )
         available = [str(name) for name in (*dataset.variables, *dataset.dims)]
-        dates = [name for name, coord in dataset.coords.items() if hasattr(coord, "dt") and hasattr(coord.dt, "month")]
+        dates = [name for name, coord in dataset.coords.items() if has_dates(coord)]
         parts = [f"{name}.{part}" for name in dates for part in ("year", "season", "month", "dayofyear", "hour")]
         formula = Formula.of(
             text,
@@ -202,22 +229,27 @@ class GridResults(Results):
         if options.has_windows:
             formula.refuse_looking_ahead()
         for name in formula.columns(formula.responses):
-            if dim not in dataset[name].dims:
+            if dim not in variable_of(dataset, name).dims:
                 raise ValueError(f"The response {name!r} does not lie along the dimension {dim!r}.")
+        if formula.shifted and isinstance(dataset.indexes.get(dim), pd.MultiIndex):
+            raise ValueError(
+                f"{dim!r} has several index levels, as a panel's rows do, so {formula.shifted[0]} might take another "
+                "entity's value. Compute it before stacking, or fit .to_dataframe() with entity=."
+            )
         needs_order = options.has_windows or isinstance(options.cov, HAC) or formula.shifted
-        if needs_order and dim in dataset.indexes:
+        if needs_order:
             dataset = _in_time_order(dataset, dim)
         others = dict.fromkeys(
-            d for name in formula.columns() + options.columns for d in dataset[name].dims if d != dim
+            d for name in formula.columns() + options.columns for d in variable_of(dataset, name).dims if d != dim
         )
         dataset = dataset.copy(deep=dataset.nbytes <= _COPIED_BYTES)
         return cls(Design(formula), options, Grid(dataset, [*others, dim]))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no variable that the fit did not use."""
-        dataset, used = self._grid.dataset, {*self._design.formula.columns(), *self._options.columns}
-        unused_names = [name for name in dataset.data_vars if name not in used]
-        return vars(self) | {"_grid": Grid(dataset.drop_vars(unused_names), self._grid.dims)}
+        grid, used = copy.copy(self._grid), {*self._design.formula.columns(), *self._options.columns}
+        grid.dataset = grid.dataset.drop_vars([name for name in grid.dataset.data_vars if name not in used])
+        return vars(self) | {"_grid": grid}
 
     def to_xarray(self, level: float = 0.95) -> xr.Dataset:
         fit, dims, dataset = self.fit, self._dims + ("response",) * (len(self.responses) > 1), self._grid.dataset
@@ -254,7 +286,7 @@ class GridResults(Results):
             raise ValueError(
                 "new has other cells than the data that were fitted. Align it first, as with reindex_like."
             )
-        grid = Grid(new.assign_coords(cells), own.dims)
+        grid = Grid(new.assign_coords(cells), own.dims, own)
         X = grid.regressors(self._design)
         fits = [fit[..., -1] if self._options.has_windows else fit for fit in self._each()]
         return self._assigned(grid, {"fitted": [_predicted(fit, X) for fit in fits]})
@@ -286,6 +318,19 @@ class GridResults(Results):
             {(name, reason): n * len(self._fits) - int(count) for name, count in zip(self.responses, used, strict=True)}
         )
 
+    def _periods_used(self) -> PeriodsUsed | None:
+        formula, options, axis = self._design.formula, self._options, self._grid.axis
+        counts_periods = formula.shifted or options.has_calendar_spans or options.has_serial_errors
+        if not (counts_periods and axis.has_labels and len(axis.labels)) or axis.times() is None:
+            return None
+        calendar, lost = axis.calendar(), 0
+        if formula.shifted and (calendar.steps[1:] != 1).any():
+            closed, design = Grid(self._grid.dataset, self._grid.dims, has_gaps=False), Design(formula)
+            X, y = closed.regressors(design, True), [closed.response(design, name) for name in formula.responses]
+            is_lost = _usable(X, y, self._weights) & ~_usable(self._X, self._y, self._weights)
+            lost = int(is_lost.sum())
+        return PeriodsUsed(axis.name, calendar.period_names(), lost)
+
     def _check_unchanged(self) -> None:
         """The same rows give the same fit to the last digit."""
         dataset = self._grid.dataset
@@ -307,12 +352,19 @@ class GridResults(Results):
 
 def _in_time_order(dataset: xr.Dataset, dim: str) -> xr.Dataset:
     """Text that is no date stays as it comes."""
-    times = dataset.indexes[dim]
-    if times.inferred_type == "string":
-        times = tables.as_times(list(times))
-    if times is None or pd.Index(times).is_monotonic_increasing:
+    times = Axis.of(dataset, dim).times()
+    if times is None or (times[1:] >= times[:-1]).all():
         return dataset
     return dataset.isel({dim: np.argsort(times, kind="stable")})
+
+
+def _usable(X: Any, responses: list, weights: Any) -> Any:
+    """The steps of each cell that some response can use."""
+    columns = X.arrays if isinstance(X, Columns) else np.moveaxis(X, -1, 0)
+    usable = functools.reduce(np.logical_or, [~np.isnan(y) for y in responses])
+    for column in columns:
+        usable = usable & ~np.isnan(column)
+    return usable if weights is None else usable & (abs(weights) > 0)
 
 
 def _solver(grid: Grid, options: Options, intercept: bool) -> Any:
@@ -320,25 +372,40 @@ def _solver(grid: Grid, options: Options, intercept: bool) -> Any:
     labels = [grid.array(name) for name in options.clusters]
     if any(hasattr(a, "dask") for a in labels):
         raise NotImplementedError("The clusters' variable must not be chunked. Call .compute() on it.")
+    labels = [np.frompyfunc(composed, 1, 1)(a) if a.dtype.kind in "OUT" else a for a in labels]
     shared = {"intercept": intercept, "cov": Cluster(*labels) if labels else options.cov, "ridge": options.ridge}
-    if isinstance(options.cov, HAC) and options.cov.lags and len(grid.times()):
-        slots = periods.slots(Calendar.of_cells(grid.times(), 1).steps, options.cov.lags)
-        if slots[-1] >= len(slots) and options.has_windows:
-            raise NotImplementedError(
-                "On a Dataset, HAC in windows needs every period along dim. Add them with reindex."
-            )
-        if slots[-1] >= len(slots):
+    if isinstance(options.cov, HAC):
+        grid.axis.refuse_repeats()
+        slots = periods.slots(grid.axis.calendar().steps, options.cov.lags)
+        if (np.diff(slots) > 1).any():
+            if options.has_windows:
+                raise NotImplementedError(
+                    "On a Dataset, HAC in windows needs every period along dim. Add them with reindex."
+                )
             return functools.partial(_with_gaps, slots, shared)
     if not options.has_windows:
         return functools.partial(_call, fit, shared)
-    is_dated = [
-        durations.is_duration(span) for span in (options.window, options.halflife) if span not in (None, "expanding")
-    ]
-    if len(set(is_dated)) > 1:
-        raise ValueError("On a Dataset, window and halflife must both count steps, or both be durations.")
-    times = grid.array(grid.dims[-1]).ravel() if any(is_dated) else None
     extent = {name: getattr(options, name) for name in ("window", "halflife", "min_obs", "full")}
-    return functools.partial(_call, fit_rolling, shared | extent | {"times": times})
+    return functools.partial(_call, fit_rolling, shared | extent | {"times": _window_times(grid.axis, options)})
+
+
+def _window_times(axis: Axis, options: Options) -> Any:
+    """For `fit_rolling`, where a number counts steps only without times."""
+    extent, times = options.extent(1), axis.times(options.has_calendar_spans)
+    if extent.rows is not None or extent.halflife is not None:
+        if extent.needs_times:
+            raise ValueError("On a Dataset, window and halflife must both count steps, or both be durations.")
+        if times is not None and not periods.is_new(times).all():
+            raise NotImplementedError(
+                f"A time repeats along {axis.name!r}, so a count of steps would let it forecast itself. "
+                "Count periods, as in '60i', or remove the duplicates."
+            )
+        return None
+    if times is None and extent.needs_times:
+        raise ValueError(
+            f"A duration needs dates or numbers along {axis.name!r}, not labels such as {axis.labels[0]!r}."
+        )
+    return axis.labels if axis.zone else times
 
 
 def _call(function: Any, options: dict[str, Any], X: Any, y: Any, weights: Any = None) -> Fit:

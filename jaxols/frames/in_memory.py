@@ -17,11 +17,11 @@ from jaxols.core.backend import Job
 from jaxols.core.ranges import Layout
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.tables import Columns
-from jaxols.estimators import durations, groups, periods
+from jaxols.estimators import groups, periods
 from jaxols.frames import calendar, results
-from jaxols.frames.calendar import Calendar
+from jaxols.frames.calendar import Calendar, PeriodsUsed
 from jaxols.frames.design import Data, Design
-from jaxols.frames.factors import Shift, Value
+from jaxols.frames.factors import Operand, Shift
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.output import with_columns
@@ -30,13 +30,12 @@ from jaxols.frames.serial import Serial
 from jaxols.frames.shifts import Shifts
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
-from jaxols.inference.covariance import HAC, Cluster, DriscollKraay, Kind
+from jaxols.inference.covariance import Cluster, DriscollKraay, Kind
 from jaxols.jobs import rereading
 from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
 from jaxols.solve.loss import Candidate
 from jaxols.solve.solution import Solution
-from jaxols.summary import printable
 from jaxols.verification import Verification, minimiser
 
 FLOAT64 = np.dtype(np.float64)
@@ -61,7 +60,7 @@ class TableResults(Results):
         ids, key_rows = table.groups(options.by)
         self._options, layout = options, results.layout_of(table, ids, len(key_rows), options)
         self._find_calendar = functools.partial(_calendar, table, options, ids, layout)
-        self._operands: dict[Hashable, Value] = {}
+        self._operands: dict[Hashable, Operand] = {}
         shifts = self._first_shifts(formula, frame, table) if formula.shifted else None
         each = functools.partial(results.group_rows, layout)
         data = design.evaluate(table, formula.factors, options.weights, each, shifts)
@@ -133,7 +132,9 @@ class TableResults(Results):
         old_ids, old_rows = old.groups(names)
         known = results.positions(new.frame[rows], old.frame[old_rows], names) if names else np.zeros(1, int)
         known = np.where(known < 0, len(old_rows) + np.arange(len(known)), known)
-        both = Calendar.continuing(options, old, new, old_ids, known[ids])
+        times = np.concatenate([calendar.times_of(new, options.time), old.times(options.time)])
+        entity = np.concatenate([known[ids], old_ids])
+        both = Calendar.continuing(times, old.zone(options.time), entity, len(new), bool(options.entity))
         both.refuse_repeats(self._design.formula.shifted[0], new, options)
         return Shifts(both, len(new), self._operands)
 
@@ -148,7 +149,7 @@ class TableResults(Results):
     def _serial(self, kind: Kind | None) -> Serial | None:
         """Unless the errors need no calendar."""
         options, (table, ids, layout, *_) = self._options, self._rows
-        if kind is None or not isinstance(options.cov, HAC | DriscollKraay) or not (options.time or options.entity):
+        if kind is None or not options.has_serial_errors or not (options.time or options.entity):
             return None
         rows, is_new_time = calendar.in_order(layout), None
         if kind.sums_times and options.time:
@@ -158,12 +159,9 @@ class TableResults(Results):
         serial = Serial(kind, self._calendar, rows, self._calendar.places(rows), ids[rows], is_new_time)
         return serial if serial.is_needed() else None
 
-    def _periods_used(self) -> tuple[str, int] | None:
+    def _periods_used(self) -> PeriodsUsed | None:
         options, formula, rows = self._options, self._design.formula, self._rows
-        counts_periods = any(
-            durations.in_periods(a) or durations.in_months(a) for a in (options.window, options.halflife)
-        )
-        if not options.time or not (formula.shifted or counts_periods or isinstance(options.cov, HAC | DriscollKraay)):
+        if not options.time or not (formula.shifted or options.has_calendar_spans or options.has_serial_errors):
             return None
         lost = 0
         if formula.shifted:
@@ -171,7 +169,7 @@ class TableResults(Results):
             shifts = Shifts(self._calendar.without_gaps(), len(rows.table))
             closed = Design(formula).evaluate(rows.table, formula.factors, options.weights, each, shifts)
             lost = int(np.sum(closed.usable(formula) & ~rows.data.usable(formula)))
-        return self._calendar.describe(printable(options.time)), lost
+        return PeriodsUsed(options.time, self._calendar.period_names(), lost)
 
     @property
     def _plan(self) -> Plan:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxols.arrays import inputs
+from jaxols.estimators import durations
 from jaxols.estimators.extent import Extent
 from jaxols.frames.storage import name_of
 from jaxols.inference import covariance
-from jaxols.inference.covariance import Cluster, Covariance, DriscollKraay
+from jaxols.inference.covariance import HAC, Cluster, Covariance, DriscollKraay
 
 
 class Options(NamedTuple):
@@ -50,6 +51,15 @@ class Options(NamedTuple):
     @property
     def has_windows(self) -> bool:
         return self.window is not None or self.halflife is not None
+
+    @property
+    def has_serial_errors(self) -> bool:
+        return isinstance(self.cov, HAC | DriscollKraay)
+
+    @property
+    def has_calendar_spans(self) -> bool:
+        """Whether the window or the half-life counts periods or months."""
+        return any(durations.in_periods(span) or durations.in_months(span) for span in (self.window, self.halflife))
 
     @property
     def columns(self) -> list[str]:

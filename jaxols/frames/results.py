@@ -99,7 +99,7 @@ class Results(abc.ABC):
         rows = np.flatnonzero(~Table(self._keys, [name]).missing(name))
         slots = np.arange(len(rows))
         if lags and len(rows):
-            order, steps = calendar.of_keys(Table(self._keys[rows], [name]), name)  # type: ignore[index]
+            order, steps, _ = calendar.of_keys(Table(self._keys[rows], [name]), name)  # type: ignore[index]
             rows, slots = rows[order], periods.slots(steps, lags)
         means = averaged(jax.tree.map(lambda a: a[rows].swapaxes(0, 1), self._fits), cov, slots)
         figures = term_figures(means, level) | {"nperiods": means.nperiods}
@@ -121,8 +121,8 @@ class Results(abc.ABC):
             notes += part.notes
         if self._options.min_obs and not self._options.has_windows:
             notes = [note.replace("than coefficients", "than coefficients, or than min_obs") for note in notes]
-        if periods := self._periods_used():
-            notes.insert(0, f"{periods[0]}. Gaps cost {periods[1]:,} {'row' if periods[1] == 1 else 'rows'}.")
+        if used := self._periods_used():
+            notes.insert(0, used.note())
         return Summary(heading, [part.table[0], *rows], list(dict.fromkeys(notes)))
 
     def to_xarray(self, level: float = 0.95) -> Any:
@@ -140,8 +140,8 @@ class Results(abc.ABC):
     @abc.abstractmethod
     def _left_out(self) -> Counter[tuple[str, str]]: ...
 
-    def _periods_used(self) -> tuple[str, int] | None:
-        """What the period is, in words, and how many rows its gaps cost; None if nothing counted periods."""
+    def _periods_used(self) -> calendar.PeriodsUsed | None:
+        """None if nothing counted periods."""
         return None
 
     def _shifts(self, new: Table) -> Shift | None:

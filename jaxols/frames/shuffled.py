@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxols.frames import parts, results
 from jaxols.frames import table as tables
+from jaxols.frames.calendar import PeriodsUsed
 from jaxols.frames.design import Design
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
@@ -147,9 +148,11 @@ class ShuffledResults(Results):
     def _left_out(self) -> Counter[tuple[str, str]]:
         return self._counts
 
-    def _periods_used(self) -> tuple[str, int] | None:
-        each = [own for own in dask.compute(*self._each(operator.methodcaller("_periods_used"))) if own]
-        return (". ".join(dict.fromkeys(text for text, _ in each)), sum(lost for _, lost in each)) if each else None
+    def _periods_used(self) -> PeriodsUsed | None:
+        each = dask.compute(*self._each(operator.methodcaller("_periods_used")))
+        if each[0] is None:
+            return None
+        return PeriodsUsed(each[0].time, sum((own.names for own in each), Counter()), sum(own.lost for own in each))
 
     def _each(self, function: Callable[..., Any], *others: Any, frame: Any = None) -> list[Any]:
         """function(results, *others) for each partition, delayed. It runs where the results are made."""

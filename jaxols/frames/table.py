@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import functools
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -216,7 +217,9 @@ def as_times(labels: list) -> np.ndarray | None:
             return np.array(labels).astype(np.int64)
         labels = [re.sub(r"^(\d{4})[- ]?[Qq]([1-4])$", as_month, label) for label in labels]
         if all(label[4:5] == "-" for label in labels):
-            return np.array(labels, "datetime64" if labels else "M8[D]")
+            with warnings.catch_warnings():  # NumPy reads times with an offset as UTC, but warns of it
+                warnings.simplefilter("ignore")
+                return np.array(labels, "datetime64" if labels else "M8[D]")
     return None
 
 

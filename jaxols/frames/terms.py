@@ -39,6 +39,8 @@ def parse(
         left, right = _operands(root)
         if any(_sign(node) == "-" or getattr(node, "kind", None) is Token.Kind.VALUE for node in _nodes(left)):
             raise _arithmetic(text, "the left side", "I(y - z) or I(y**2)")
+        if signs := [sign for sign in map(_sign, _nodes(left)) if sign in ("/", "*", ":")]:
+            raise _arithmetic(text, signs[0], "I(y / w)" if signs[0] == "/" else "I(y * w)")
         responses = _terms(left, context)
         taken = spare.union(*(columns_of(factor) for term in responses for factor in term.factors))
         context[_DOT] = [quoted(name) for name in columns or () if name not in taken]
