@@ -179,6 +179,8 @@ def test_predictions_draw_on_the_fitted_rows(panel):
         results.predict(new.drop(columns="year"))
     with pytest.raises(ValueError, match="repeats"):
         results.predict(pd.concat([new, new]))
+    with pytest.raises(TypeError, match="Write them alike"):
+        results.predict(new.assign(year=pd.Categorical(new.year.astype(str) + "-01")))
 
 
 def test_serial_errors_as_in_statsmodels(data):
@@ -364,6 +366,8 @@ def test_the_command(panel, tmp_path):
         ("y ~ diff(x)", {"cov": Cluster("firm")}, "clusters.*entity="),
         ("y ~ lag(x)", {"entity": "holes"}, "has no value"),
         ("y ~ lag(x)", {"entity": "firm", "time": "endless"}, "infinite value"),
+        ("y ~ np.cumsum(x)", {"entity": "firm", "time": "year"}, "one entity to another"),
+        ("y ~ np.diff(x, prepend=0)", {"entity": "firm", "by": "sector"}, "one entity to another"),
         ("y ~ lag(x, 1.5)", {}, "whole number"),
         ("y ~ diff(firm)", {}, "needs numbers"),
         ("y ~ lead(x)", {"window": 5}, "look ahead"),
@@ -383,6 +387,11 @@ def test_bad_calls(panel, formula, options, message):
     panel["endless"] = panel.year.where(panel.i > 0, np.inf)
     with pytest.raises(ValueError, match=message):
         ols(formula, panel.assign(month=MONTHS[panel.i.to_numpy()], holes=panel.firm.where(panel.i > 0)), **options)
+
+
+def test_a_pandas_offset_is_no_span(panel):
+    with pytest.raises(TypeError, match="'6mo'"):
+        ols("y ~ x", panel, time="year", window=pd.DateOffset(months=6))
 
 
 def test_several_index_levels_are_a_panel(panel):

@@ -120,3 +120,11 @@ def test_a_named_index_is_a_column_and_periods_are_counted_over_all_partitions(t
         found, expected = (ols(formula, data, by="town", time="year") for data in (dd.from_pandas(table, 4), table))
         assert repr(found.summary()) == repr(expected.summary())
         assert_same_table(found.augment().compute(), expected.augment())
+
+
+def test_an_index_of_several_levels_is_kept(table):
+    table = table.assign(year=table.groupby("town").cumcount())
+    frame = dd.from_pandas(table, 4).groupby(["town", "year"])[["y", "w"]].mean()
+    found, expected = (ols("w ~ lag(w)", data, by="town", time="year") for data in (frame, frame.compute()))
+    assert_same_table(found.augment().compute(), expected.augment())
+    assert_same_table(expected.predict(frame), expected.predict(frame.compute()))

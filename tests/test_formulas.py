@@ -137,11 +137,18 @@ def test_differences_of_times_keep_their_nanoseconds(rng, frame, term):
 
 def test_times_keep_their_nanoseconds_in_each_level_and_as_integer_responses(rng, frame):
     since = np.sort(rng.integers(0, 3600 * 10**9, len(frame)))
-    small = frame.assign(t=since, y=since + rng.integers(0, 20, len(frame)))
+    small = frame.assign(t=since, y=since * (1 + (frame.g == "b")) + rng.integers(0, 20, len(frame)))
     large = small.assign(t=since + 1_700_000_000 * 10**9)
     assert_allclose(ols("y ~ t * g", large).fit.stderr[1], ols("y ~ t * g", small).fit.stderr[1], 1e-3)
     late = small.assign(y=small.y + 1_700_000_000 * 10**9)
-    assert_allclose(ols("y ~ t", late).fit.stderr, ols("y ~ t", small).fit.stderr, 1e-3)
+    assert_allclose(ols("y ~ t", late, by="g").fit.stderr, ols("y ~ t", small, by="g").fit.stderr, 1e-3)
+
+
+@pytest.mark.parametrize("term", ["C(lag({}))", "lag(C({}))", "I({0} != lag({0}))"])
+@pytest.mark.parametrize("first", [np.int64(2**60), np.uint64(2**63 + 2**40 - 1)])
+def test_lagged_ids_do_not_merge(frame, term, first):
+    frame["id"] = first + frame.g.factorize(sort=True)[0].astype(first.dtype)
+    assert_allclose(*(ols(f"y ~ {term.format(name)}", frame).fit.coef for name in ("id", "g")))
 
 
 def test_each_group_has_its_own_median(frame, kind):  # noqa: F811

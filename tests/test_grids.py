@@ -117,6 +117,10 @@ def test_predictions_draw_on_the_fitted_steps(rng, name):
     rain = ds.rain.values[2]
     found = results.predict(ds.isel(time=[31, 30, 33, 35, 37])).fitted[1, 2]
     assert_allclose(found, [*(intercept + slope * rain[[30, 29]]), np.nan, np.nan, np.nan])
+    step = ds.isel(time=[30] if name == "zoned" else 30)  # xarray takes the zone from a single date
+    assert_allclose(results.predict(step).fitted[1, 2], intercept + slope * rain[29])
+    with pytest.raises(TypeError, match="Write them alike"):
+        results.predict(ds.assign_coords(time=np.arange(40)))
     shared = xr.Dataset({"rain": ("time", [7.0, 8.0])}, {"time": ds.time[30:32]})
     assert_allclose(results.predict(shared).fitted[1, 2], intercept + slope * np.array([rain[29], 7]))
 

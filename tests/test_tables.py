@@ -304,3 +304,16 @@ def test_editing_a_result_table_does_not_change_the_fit(options):
         before = edited.copy()
         edited.loc[:, edited.select_dtypes(float).columns.difference(["y"])] = 7.0
         pd.testing.assert_frame_equal(table(), before)
+
+
+def test_results_do_not_follow_the_arrays_behind_a_table(rng, monkeypatch):
+    values = rng.normal(size=(40, 2))
+    table = pd.DataFrame(values, columns=["x", "y"], copy=False)
+    small, expected = ols("y ~ x", table), smf.ols("y ~ x", table.copy()).fit().resid
+    monkeypatch.setattr("jaxols.frames.in_memory._COPIED_VALUES", 0)
+    large = ols("y ~ x", table)
+    assert_allclose(large.augment().resid, expected)
+    values[:] = rng.normal(size=(40, 2))
+    assert_allclose(small.augment().resid, expected)
+    with pytest.raises(ValueError, match="changed since the fit"):
+        large.augment()

@@ -52,11 +52,16 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, window: Any, halflife: Any, min_obs: Any, k: int, numbers_count_rows: bool) -> Extent:
+        for name, span in (("window", window), ("halflife", halflife)):
+            if hasattr(span, "rollforward"):
+                raise TypeError(f"{name} is a pandas offset, {span!r}. Write it as text, such as '90d' or '6mo'.")
         window = None if isinstance(window, str) and window == "expanding" else window
-        (rows, duration), (halflife, half_duration) = (
-            (span, None) if numbers_count_rows and not durations.is_duration(span) else (None, span)
-            for span in (window, halflife)
-        )
+
+        def as_rows_or_time(span: Any) -> tuple[Any, Any]:
+            return (span, None) if numbers_count_rows and not durations.is_duration(span) else (None, span)
+
+        rows, duration = as_rows_or_time(window)
+        halflife, half_duration = as_rows_or_time(halflife)
         if rows is not None and (rows := inputs.whole_number("window", rows)) < 1:
             raise ValueError(f"window must be 1 or more, not {rows}.")
         if min_obs is not None and (min_obs := inputs.whole_number("min_obs", min_obs)) < 0:
@@ -85,7 +90,8 @@ class Extent(NamedTuple):
         longest = n if groups is None else int(groups.length.max())
         floor = None if groups is None or longest == n else np.repeat(groups.start, groups.length)
         clock = None if self.halflife is None else Clock(durations.spread(self.halflife, ndim, dtype))
-        placement = Placement(floor, groups and groups.order, clock, min(longest, self.rows or longest), None, None)
+        order = None if groups is None else groups.order
+        placement = Placement(floor, order, clock, min(longest, self.rows or longest), None, None)
         if times is None or not times.size:
             return placement
         tied = ties.find(times, floor)

@@ -22,8 +22,7 @@ class Axis(NamedTuple):
     def of(cls, dataset: xr.Dataset, dim: str) -> Axis:
         if dim not in dataset.coords:
             return cls(dim, pd.RangeIndex(dataset.sizes.get(dim, 1)), False)
-        coord = dataset[dim]
-        return cls(dim, coord.to_index() if coord.ndim else coord.expand_dims(dim).indexes[dim], True)
+        return cls(dim, dataset[dim].to_index(), True)
 
     @property
     def zone(self) -> Any:
@@ -58,9 +57,12 @@ class Axis(NamedTuple):
         if not (self.has_labels and old.has_labels and len(self.labels)) or old.times() is None:
             return None
         labels = self.labels.tz_convert(old.zone) if self.zone and old.zone else self.labels
-        times = old._replace(labels=labels.append(old.labels)).times()
-        if times is None or self.times() is None or bool(self.zone) != bool(old.zone):
-            raise TypeError(f"The coordinate {self.name!r} must hold times of the same kind as in the fit.")
+        is_alike = bool(self.zone) == bool(old.zone) and self.times() is not None
+        if not is_alike or (times := old._replace(labels=labels.append(old.labels)).times()) is None:
+            raise TypeError(
+                f"The coordinate {self.name!r} has times such as {labels[0]} here, but such as {old.labels[0]} in "
+                "the fit. Write them alike."
+            )
         return Calendar.continuing(times, old.zone, np.zeros(len(times), int), len(labels), is_shared=True)
 
     def refuse_repeats(self) -> None:

@@ -32,9 +32,8 @@ class Data(NamedTuple):
 
     def usable(self, formula: Formula) -> np.ndarray:
         """The rows that some response can use."""
-        absent = np.all(
-            [factors.missing(self.values[name]) for name in formula.responses if name in self.values] or False, 0
-        )
+        responses = [factors.missing(self.values[name]) for name in formula.responses if name in self.values]
+        absent = np.all(responses, 0) if responses else np.False_
         for name in formula.regressors:
             absent = absent | factors.missing(self.values[name])
         return np.broadcast_to(~absent if self.weights is None else ~absent & (abs(self.weights) > 0), self.length)
@@ -54,6 +53,17 @@ class Data(NamedTuple):
                 counts[response, reason] = int((rows & remaining).sum())
                 remaining &= ~rows
         return counts
+
+    def copied(self) -> Data:
+        """With arrays of its own. A table may share those of its columns with its maker."""
+        values = {name: a.copy() if isinstance(a, np.ndarray) else a for name, a in self.values.items()}
+        weights = None if self.weights is None else self.weights.copy()
+        return self._replace(values=values, weights=weights, integers={k: a.copy() for k, a in self.integers.items()})
+
+    def sample(self) -> bytes:
+        """Some evenly spaced rows, by which to tell that the arrays were used again for other data."""
+        arrays = [a for a in (*self.values.values(), self.weights) if isinstance(a, np.ndarray)]
+        return b"".join(a[:: self.length // 256 + 1].tobytes() for a in arrays)
 
     def response(self, name: str) -> np.ndarray:
         return np.asarray(self.values[name], float)

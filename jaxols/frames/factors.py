@@ -113,7 +113,7 @@ def evaluate(
             value, rest = shift((factor.name, alias), formula.last_name(call.func), k, Operand(value, rest))
             moved[alias] = value
             if not isinstance(value, dict):
-                columns[alias] = expression.Masked(_as_operand(value), missing(value), rest)
+                columns[alias] = expression.Masked(_as_operand(value, rest), missing(value), rest)
             return ast.copy_location(ast.Name(alias, ast.Load()), call)
 
     try:
@@ -137,10 +137,16 @@ def _shift_arguments(call: ast.Call, names: dict[str, Any]) -> tuple[ast.expr, i
     return call.args[0], int(k)
 
 
-def _as_operand(value: np.ndarray | Category) -> Any:
+def _as_operand(value: np.ndarray | Category, rest: np.ndarray | None) -> Any:
+    """Long integers become integers again, since as floats ids would merge. No count of days is so large."""
     import pandas as pd
 
-    return pd.Categorical.from_codes(value.ids, value.levels, ordered=True) if isinstance(value, Category) else value
+    if isinstance(value, Category):
+        return pd.Categorical.from_codes(value.ids, value.levels, ordered=True)
+    if rest is None or not (abs(value) >= 2**53).any():
+        return value
+    dtype = np.uint64 if (value >= 2**63).any() else np.int64
+    return np.nan_to_num(value).astype(dtype) + rest.astype(np.int64).astype(dtype)
 
 
 def _without(value: np.ndarray | Category, absent: np.ndarray) -> np.ndarray | Category:

@@ -21,6 +21,10 @@ _ROW_BY_ROW = {
     "I", "C", "log", "log2", "log10", "exp", "exp2", "exp10", "sqrt", "abs", "where", "clip", "round", "nan_to_num",
     "isin", "astype", "Treatment", "Sum", "Helmert", "Diff", "Poly",
 }  # fmt: skip
+_IN_ORDER = {
+    "cumsum", "cumprod", "nancumsum", "nancumprod", "cummax", "cummin", "accumulate", "diff", "ediff1d", "gradient",
+    "roll", "convolve", "shift", "rolling", "expanding", "ewm", "pct_change", "ffill", "bfill",
+}  # fmt: skip
 
 
 class Factor(NamedTuple):
@@ -36,6 +40,7 @@ class Factor(NamedTuple):
     typed: frozenset[str] = frozenset()  # aliases that stand for a column in its own type, and not as floats
     exact: frozenset[str] = frozenset()  # aliases that keep integers which floats would round
     has_shifts: bool = False  # whether it calls lag, lead or diff
+    follows_order: bool = False  # whether it passes from row to row in another way, as np.cumsum does
 
     @classmethod
     def of_column(cls, name: str) -> Factor:
@@ -88,6 +93,14 @@ class Formula(NamedTuple):
                 raise ValueError(
                     f"{factor.name} may learn from later rows, so with a window it would look ahead. "
                     "Leave the transform out, or compute it as a column first."
+                )
+
+    def refuse_crossing_entities(self) -> None:
+        for factor in self.factors.values():
+            if factor.follows_order:
+                raise ValueError(
+                    f"{factor.name} runs through all rows of a group, so it would pass from one entity to another. "
+                    "Write it with lag, lead or diff, or compute it as a column first."
                 )
 
 
@@ -148,10 +161,8 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     heads = {id(call.func) for call in calls} | {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
     shifts = {id(call.func) for call in calls if is_shift(call, context)}
-    provided, spelt = (
-        {*functions(), *context, "float", "int"},
-        {unicodedata.normalize("NFKC", c): c for c in columns or ()},
-    )
+    provided = {*functions(), *context, "float", "int"}
+    spelt = {unicodedata.normalize("NFKC", column): column for column in columns or ()}  # as Python reads names
     for node in nodes:
         if isinstance(node, ast.Constant):
             node.value = composed(node.value)
@@ -180,7 +191,8 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
         return frozenset(node.id for node in names)
 
     typed = marked("_typed_", (operand for node in nodes for operand in _typed_operands(node, context)))
-    exact = marked("_exact_", (operand for node in nodes for operand in _exact_operands(node)))
+    inner = nodes[1:] if category_of else nodes
+    exact = marked("_exact_", (operand for node in inner for operand in _exact_operands(node)))
     return Factor(
         factor.expr,
         ast.unparse(root),
@@ -192,6 +204,7 @@ def _factor(factor: Any, columns: list[str] | None, context: dict[str, Any]) -> 
         typed=typed,
         exact=exact,
         has_shifts=bool(shifts),
+        follows_order=any(last_name(call.func) in _IN_ORDER and id(call.func) not in shifts for call in across_rows),
     )
 
 
@@ -212,8 +225,10 @@ def _typed_operands(node: ast.AST, context: dict[str, Any]) -> list[ast.expr]:
 
 
 def _exact_operands(node: ast.AST) -> list[ast.expr]:
-    """Those of t - t.min() or id % 10, whose result may be far smaller than they are."""
+    """Those of t - t.min() or id % 10, whose result may be far smaller than they are, and of C(id)."""
     match node:
+        case ast.Call(func=ast.Name(id="C")):
+            return node.args[:1]
         case ast.BinOp(op=ast.Sub() | ast.Mod() | ast.FloorDiv()):
             sides = [node.left, node.right]
             return [side.value if isinstance(side, ast.Subscript) else side for side in sides]

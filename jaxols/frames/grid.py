@@ -281,6 +281,8 @@ class GridResults(Results):
             for name in formula.columns(formula.regressors)
         ]
         tables.require(needed, [*new.variables, *new.dims], "variable")
+        if own.dims[-1] in new.coords and own.dims[-1] not in new.dims:  # one step, as from isel(time=-1)
+            new = new.expand_dims(own.dims[-1])
         cells = {dim: own.dataset[dim] for dim in own.dims[:-1]}
         if not all(new[dim].variable.equals(coord.variable) for dim, coord in cells.items() if dim in new.dims):
             raise ValueError(

@@ -39,6 +39,7 @@ from jaxols.solve.solution import Solution
 from jaxols.verification import Verification, minimiser
 
 FLOAT64 = np.dtype(np.float64)
+_COPIED_VALUES = 2**19  # a copy of more would show in the time of the fit, so changes to them are detected
 
 
 class Arranged(NamedTuple):
@@ -57,6 +58,8 @@ class TableResults(Results):
         table, design = Table(frame, formula.columns() + options.columns), Design(formula)
         if not len(table):
             raise ValueError("The table has no rows.")
+        if not set(options.entity) <= set(options.by):
+            formula.refuse_crossing_entities()
         ids, key_rows = table.groups(options.by)
         self._options, layout = options, results.layout_of(table, ids, len(key_rows), options)
         self._find_calendar = functools.partial(_calendar, table, options, ids, layout)
@@ -64,6 +67,8 @@ class TableResults(Results):
         shifts = self._first_shifts(formula, frame, table) if formula.shifted else None
         each = functools.partial(results.group_rows, layout)
         data = design.evaluate(table, formula.factors, options.weights, each, shifts)
+        data = data.copied() if len(table) * len(data.values) <= _COPIED_VALUES else data
+        self._sample = data.sample()
         design.levels = levels or design.observed_levels(data)
         X = design.columns(data, len(key_rows))
         self._design, self._rows = design, Arranged(table, ids, layout, key_rows, data, X)
@@ -84,9 +89,11 @@ class TableResults(Results):
         if isinstance(self._source, nw.LazyFrame):  # a second run of its query may give other rows, or another order
             eager = type(self)(self._design.formula, self._source.collect(), self._options)
             return nw.from_native(eager.augment()).lazy().to_native()
+        self._check_unchanged()
         return with_columns(self._source, self._named(self._per_row()), self._backend).to_native()
 
     def verify(self) -> Verification:
+        self._check_unchanged()
         rows, each = self._rows, []
         ridge = inputs.as_penalties(self._options.ridge, (1,))
         for i, name in enumerate(self.responses):
@@ -110,6 +117,10 @@ class TableResults(Results):
     def _calendar(self) -> Calendar:
         return self._find_calendar()
 
+    def _check_unchanged(self) -> None:
+        if self._rows.data.sample() != self._sample:
+            raise ValueError("The arrays behind the table have changed since the fit. Fit again, or fit a copy.")
+
     def _first_shifts(self, formula: Formula, frame: Any, table: Table) -> Shifts:
         options, name = self._options, formula.shifted[0]
         has_levels = getattr(nw.maybe_get_index(frame), "nlevels", 1) > 1
@@ -132,7 +143,13 @@ class TableResults(Results):
         old_ids, old_rows = old.groups(names)
         known = results.positions(new.frame[rows], old.frame[old_rows], names) if names else np.zeros(1, int)
         known = np.where(known < 0, len(old_rows) + np.arange(len(known)), known)
-        times = np.concatenate([calendar.times_of(new, options.time), old.times(options.time)])
+        new_times, old_times = calendar.times_of(new, options.time), old.times(options.time)
+        if len({a.dtype.kind if a.dtype.kind in "mM" else "number" for a in (new_times, old_times)}) > 1:
+            raise TypeError(
+                f"The column {options.time!r} has times such as {new.frame[options.time][0]} here, but such as "
+                f"{old.frame[options.time][0]} in the fit. Write them alike."
+            )
+        times = np.concatenate([new_times, old_times])
         entity = np.concatenate([known[ids], old_ids])
         both = Calendar.continuing(times, old.zone(options.time), entity, len(new), bool(options.entity))
         both.refuse_repeats(self._design.formula.shifted[0], new, options)

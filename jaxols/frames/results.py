@@ -213,10 +213,8 @@ def term_figures(fit: Any, level: float) -> dict[str, np.ndarray]:
 
 
 def fit_figures(fit: Fit) -> dict[str, Any]:
-    usual, others = (
-        ("nobs", "df_resid", "r2", "adj_r2", "sigma", "status"),
-        ("rank", "rss", "fstat", "loglik", "aic", "bic", "cond"),
-    )
+    usual = "nobs", "df_resid", "r2", "adj_r2", "sigma", "status"
+    others = "rank", "rss", "fstat", "loglik", "aic", "bic", "cond"
     return {name: getattr(fit, name) for name in usual + others}
 
 

@@ -124,7 +124,7 @@ class ShuffledResults(Results):
     def verify(self, fits: Fit | None = None) -> Verification:
         """Of other fits of the same groups, if they are given."""
         homes = self._homes.partitions
-        own = (fits and dask.delayed(fits[homes == i], traverse=False) for i in range(homes[-1] + 1))
+        own = (None if fits is None else dask.delayed(fits[homes == i], traverse=False) for i in range(homes[-1] + 1))
         each = self._each(_verified, own)
         return jax.tree.map(lambda *checks: np.concatenate(checks), *dask.compute(*each))
 
@@ -214,16 +214,19 @@ def _with_places(part: Any, partition_info: Any = None) -> Any:
 def _regrouped(frame: Any, destination: Callable[[Any], np.ndarray], count: int) -> list[Any]:
     """So many delayed partitions, each with its rows in the order of their places, and with their index."""
 
-    def addressed(part: Any) -> Any:
-        return part.reset_index(names=_INDEX).assign(**{_TO: destination(part) if len(part) else np.int64(0)})
+    levels = list(frame._meta.index.names)
+    stored = [f"{_INDEX}{i}" for i in range(len(levels))]
 
-    def restored(part: Any, name: Any) -> Any:
-        return part.sort_values(_PLACE).set_index(_INDEX).rename_axis(name)
+    def addressed(part: Any) -> Any:
+        return part.reset_index(names=stored).assign(**{_TO: destination(part) if len(part) else np.int64(0)})
+
+    def restored(part: Any) -> Any:
+        return part.sort_values(_PLACE).set_index(stored).rename_axis(levels)
 
     moved = frame.map_partitions(addressed, meta=addressed(frame._meta)).set_index(
         _TO, divisions=list(range(count + 1))
     )
-    return [dask.delayed(restored)(part, frame.index.name) for part in moved.to_delayed(optimize_graph=False)]
+    return [dask.delayed(restored)(part) for part in moved.to_delayed(optimize_graph=False)]
 
 
 def _in_own_order(each: list[Any], count: int) -> Any:

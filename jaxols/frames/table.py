@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import functools
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -34,7 +35,9 @@ def require(names: Iterable[str], available: Iterable[Any], what: str = "column"
 
 
 def wrapped(data: Any) -> Any:
-    """A narwhals frame, eager or lazy."""
+    """A narwhals frame, eager or lazy. A Dask table is computed."""
+    if (dask := sys.modules.get("dask.dataframe")) and isinstance(data, dask.DataFrame):
+        data = data.compute()
     frame = nw.from_native(data, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
         raise TypeError(

@@ -61,7 +61,7 @@ class WindowResults(TableResults):
     @property
     def _own_window(self) -> np.ndarray | None:
         """The row in which each row's window ends, if some are shared."""
-        return self._placement.ties and self._placement.ties.own
+        return None if self._placement.ties is None else self._placement.ties.own
 
     def _fitted(self, fits: Fit) -> np.ndarray:
         return self._unordered(fits.fitted)
