@@ -17,11 +17,11 @@ from jaxols.core.backend import Job
 from jaxols.core.ranges import Layout
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.tables import Columns
-from jaxols.estimators import durations, groups, periods
+from jaxols.estimators import groups, periods
 from jaxols.frames import calendar, results
-from jaxols.frames.calendar import Calendar
+from jaxols.frames.calendar import Calendar, PeriodsUsed
 from jaxols.frames.design import Data, Design
-from jaxols.frames.factors import Shift, Value
+from jaxols.frames.factors import Operand, Shift
 from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.output import with_columns
@@ -30,16 +30,16 @@ from jaxols.frames.serial import Serial
 from jaxols.frames.shifts import Shifts
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
-from jaxols.inference.covariance import HAC, Cluster, DriscollKraay, Kind
+from jaxols.inference.covariance import Cluster, DriscollKraay, Kind
 from jaxols.jobs import rereading
 from jaxols.jobs.groups import Groups
 from jaxols.result import Fit
 from jaxols.solve.loss import Candidate
 from jaxols.solve.solution import Solution
-from jaxols.summary import printable
 from jaxols.verification import Verification, minimiser
 
 FLOAT64 = np.dtype(np.float64)
+_COPIED_VALUES = 2**19  # a copy of more would show in the time of the fit, so changes to them are detected
 
 
 class Arranged(NamedTuple):
@@ -58,13 +58,17 @@ class TableResults(Results):
         table, design = Table(frame, formula.columns() + options.columns), Design(formula)
         if not len(table):
             raise ValueError("The table has no rows.")
+        if not set(options.entity) <= set(options.by):
+            formula.refuse_crossing_entities()
         ids, key_rows = table.groups(options.by)
         self._options, layout = options, results.layout_of(table, ids, len(key_rows), options)
         self._find_calendar = functools.partial(_calendar, table, options, ids, layout)
-        self._operands: dict[Hashable, Value] = {}
+        self._operands: dict[Hashable, Operand] = {}
         shifts = self._first_shifts(formula, frame, table) if formula.shifted else None
         each = functools.partial(results.group_rows, layout)
         data = design.evaluate(table, formula.factors, options.weights, each, shifts)
+        data = data.copied() if len(table) * len(data.values) <= _COPIED_VALUES else data
+        self._sample = data.sample()
         design.levels = levels or design.observed_levels(data)
         X = design.columns(data, len(key_rows))
         self._design, self._rows = design, Arranged(table, ids, layout, key_rows, data, X)
@@ -85,9 +89,11 @@ class TableResults(Results):
         if isinstance(self._source, nw.LazyFrame):  # a second run of its query may give other rows, or another order
             eager = type(self)(self._design.formula, self._source.collect(), self._options)
             return nw.from_native(eager.augment()).lazy().to_native()
+        self._check_unchanged()
         return with_columns(self._source, self._named(self._per_row()), self._backend).to_native()
 
     def verify(self) -> Verification:
+        self._check_unchanged()
         rows, each = self._rows, []
         ridge = inputs.as_penalties(self._options.ridge, (1,))
         for i, name in enumerate(self.responses):
@@ -111,6 +117,10 @@ class TableResults(Results):
     def _calendar(self) -> Calendar:
         return self._find_calendar()
 
+    def _check_unchanged(self) -> None:
+        if self._rows.data.sample() != self._sample:
+            raise ValueError("The arrays behind the table have changed since the fit. Fit again, or fit a copy.")
+
     def _first_shifts(self, formula: Formula, frame: Any, table: Table) -> Shifts:
         options, name = self._options, formula.shifted[0]
         has_levels = getattr(nw.maybe_get_index(frame), "nlevels", 1) > 1
@@ -133,7 +143,15 @@ class TableResults(Results):
         old_ids, old_rows = old.groups(names)
         known = results.positions(new.frame[rows], old.frame[old_rows], names) if names else np.zeros(1, int)
         known = np.where(known < 0, len(old_rows) + np.arange(len(known)), known)
-        both = Calendar.continuing(options, old, new, old_ids, known[ids])
+        new_times, old_times = calendar.times_of(new, options.time), old.times(options.time)
+        if len({a.dtype.kind if a.dtype.kind in "mM" else "number" for a in (new_times, old_times)}) > 1:
+            raise TypeError(
+                f"The column {options.time!r} has times such as {new.frame[options.time][0]} here, but such as "
+                f"{old.frame[options.time][0]} in the fit. Write them alike."
+            )
+        times = np.concatenate([new_times, old_times])
+        entity = np.concatenate([known[ids], old_ids])
+        both = Calendar.continuing(times, old.zone(options.time), entity, len(new), bool(options.entity))
         both.refuse_repeats(self._design.formula.shifted[0], new, options)
         return Shifts(both, len(new), self._operands)
 
@@ -148,7 +166,7 @@ class TableResults(Results):
     def _serial(self, kind: Kind | None) -> Serial | None:
         """Unless the errors need no calendar."""
         options, (table, ids, layout, *_) = self._options, self._rows
-        if kind is None or not isinstance(options.cov, HAC | DriscollKraay) or not (options.time or options.entity):
+        if kind is None or not options.has_serial_errors or not (options.time or options.entity):
             return None
         rows, is_new_time = calendar.in_order(layout), None
         if kind.sums_times and options.time:
@@ -158,12 +176,9 @@ class TableResults(Results):
         serial = Serial(kind, self._calendar, rows, self._calendar.places(rows), ids[rows], is_new_time)
         return serial if serial.is_needed() else None
 
-    def _periods_used(self) -> tuple[str, int] | None:
+    def _periods_used(self) -> PeriodsUsed | None:
         options, formula, rows = self._options, self._design.formula, self._rows
-        counts_periods = any(
-            durations.in_periods(a) or durations.in_months(a) for a in (options.window, options.halflife)
-        )
-        if not options.time or not (formula.shifted or counts_periods or isinstance(options.cov, HAC | DriscollKraay)):
+        if not options.time or not (formula.shifted or options.has_calendar_spans or options.has_serial_errors):
             return None
         lost = 0
         if formula.shifted:
@@ -171,7 +186,7 @@ class TableResults(Results):
             shifts = Shifts(self._calendar.without_gaps(), len(rows.table))
             closed = Design(formula).evaluate(rows.table, formula.factors, options.weights, each, shifts)
             lost = int(np.sum(closed.usable(formula) & ~rows.data.usable(formula)))
-        return self._calendar.describe(printable(options.time)), lost
+        return PeriodsUsed(options.time, self._calendar.period_names(), lost)
 
     @property
     def _plan(self) -> Plan:

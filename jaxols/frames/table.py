@@ -6,6 +6,8 @@ import contextlib
 import difflib
 import functools
 import re
+import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,7 +35,9 @@ def require(names: Iterable[str], available: Iterable[Any], what: str = "column"
 
 
 def wrapped(data: Any) -> Any:
-    """A narwhals frame, eager or lazy."""
+    """A narwhals frame, eager or lazy. A Dask table is computed."""
+    if (dask := sys.modules.get("dask.dataframe")) and isinstance(data, dask.DataFrame):
+        data = data.compute()
     frame = nw.from_native(data, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
         raise TypeError(
@@ -216,7 +220,9 @@ def as_times(labels: list) -> np.ndarray | None:
             return np.array(labels).astype(np.int64)
         labels = [re.sub(r"^(\d{4})[- ]?[Qq]([1-4])$", as_month, label) for label in labels]
         if all(label[4:5] == "-" for label in labels):
-            return np.array(labels, "datetime64" if labels else "M8[D]")
+            with warnings.catch_warnings():  # NumPy reads times with an offset as UTC, but warns of it
+                warnings.simplefilter("ignore")
+                return np.array(labels, "datetime64" if labels else "M8[D]")
     return None
 
 
