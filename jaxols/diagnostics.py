@@ -32,7 +32,7 @@ from jaxols.inference.sandwich import Bread, least_residual_share
 from jaxols.jobs import rereading
 from jaxols.moments.moments import Origin, plain_terms
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution, has_estimates, residual_df, rounding
+from jaxols.solve.solution import Solution, has_estimates, residual_df
 
 
 class BreuschPagan(NamedTuple):
@@ -66,7 +66,7 @@ Sharp = tuple[Influence, Bool[Array, "*batch n"]] | None
 
 def _sharp(fit: Fit, rows: Rows) -> Sharp:
     """Rows that fade cannot be summed again, since only the fit knows by how much."""
-    if fit._solution.effective_nobs is not None or rows.y.size == 0 or fit.status.size == 0:
+    if fit._solution.effective_nobs is not None or 0 in rows.y.shape or fit.status.size == 0:
         return None
     solution, rows, ndim, dtype = _operands(fit, rows)
     fixed = jax.tree.map(lambda a: lax.stop_gradient(a) if inputs.is_traced(a) else a, (rows, solution))
@@ -116,8 +116,7 @@ class _Rows(NamedTuple):
 
     @property
     def has_residuals(self) -> Array:
-        """Whether they are more than rounding."""
-        return (self.solution.residual_norm > rounding(self.solution))[..., None]
+        return ~self.solution.is_exact[..., None]
 
     def standardized(self) -> Array:
         return self.whitened * jnp.sqrt(nonzero(self.df) / self.influence.rest)

@@ -44,6 +44,30 @@ def test_nanoseconds_are_not_rounded(rng, xr, span):
         assert_allclose(fit.stderr[1], line, 1e-5)
 
 
+@pytest.mark.parametrize("kind", ["M8[ns]", "Int64"])
+def test_one_clock_on_another(rng, xr, kind):
+    sent = rng.integers(1, 2000, 60).cumsum()
+    received, origin = sent + rng.integers(0, 20, 60), 1_700_000_000_000_000_000
+    expected = statsmodels_fit(sent[1:], received[1:], cov_type="HC3")
+    table = pd.DataFrame({"t": origin + sent, "r": origin + received}).astype(kind)
+    table.loc[0, "r"] = None
+    fits = [jaxols.ols("r ~ t", table, cov="HC3", **more).fit for more in ({}, {"window": "expanding"})]
+    fits[1] = fits[1][-1]
+    fits.append(jaxols.ols("r ~ t", pytest.importorskip("dask.dataframe").from_pandas(table, 3), cov="HC3").fit)
+    if kind == "M8[ns]":
+        fits += [jaxols.fit(table.t, table.r, cov="HC3"), jaxols.fit_line(table.t, table[["r"]], cov="HC3")[0]]
+        fits.append(jaxols.fit_groups(table.t, table.r, [0] * 60, cov="HC3")[0])
+        fits.append(jaxols.ols("r ~ t", table.to_xarray(), dim="index", cov="HC3").fit)
+        assert_allclose(fits[3].residuals(table.t, table.r)[1:] * DAY, expected.resid, atol=1e-6)
+        found = jaxols.diagnose(fits[3], table.t, table.r).studentized_residuals[1:]
+        assert_allclose(found, OLSInfluence(expected).resid_studentized_external, atol=1e-6)
+        assert_allclose(jaxols.Moments.of(table.t, table.r).fit().r2, expected.rsquared, 1e-9)
+        assert_allclose(fits[3].t_test([0, 1], 1).statistic, expected.t_test(([0, 1], 1)).tvalue[0, 0], 1e-5)
+        assert jaxols.verify(fits[3], table.t, table.r).gradient.shape == (2,)
+    for fit in fits:
+        assert_allclose([fit.coef[1], fit.stderr[1]], [expected.params[1], expected.bse[1]], 1e-6)
+
+
 def test_each_column_keeps_the_rounding_of_its_own_type(rng):
     a, b, y = np.float32(rng.normal(size=(3, 60)))
     table = pd.DataFrame({"a": a, "b": b, "c": a + b, "late": 1e9 + np.arange(60), "g": ["u", "v"] * 30, "y": y})

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxols.arrays.labels import check_labels, in_the_order_of, is_pandas
 from jaxols.core.rows import Problem, Rows
-from jaxols.core.tables import Columns, paired
+from jaxols.core.tables import Columns, Unrounded, paired, unrounded
 
 MAX_ROWS = 2**31 - 1
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -23,7 +23,7 @@ def as_array(name: str, value: Any, *, series_in_columns: bool = False) -> Any:
     """A JAX or NumPy array of real numbers. Host data is not copied unless it must be converted."""
     if type(value) is np.ndarray and value.dtype.char in "df" and value.dtype.isnative:
         return value
-    if isinstance(value, jax.Array | Columns):
+    if isinstance(value, jax.Array | Columns | Unrounded):
         array: Any = value
     else:
         array = _on_host(name, value)
@@ -55,6 +55,15 @@ def as_design(name: str, X: Any, *, line: bool = False) -> Any:
     if set(types) <= {_FLOAT64} and all(rest is None for rest in rests):
         return array
     return Columns.of(list(np.moveaxis(array, -1, 0)), array.shape[:-1], types).with_rests(rests)
+
+
+def as_responses(y: Any) -> Any:
+    """`as_array`, with the last digits of times beside their floats. Integers stay as they are."""
+    array = as_array("y", y, series_in_columns=True)
+    if array is y or type(array) is not np.ndarray or array.dtype != _FLOAT64:
+        return array
+    given = _as_given(y).T if hasattr(y, "columns") else _as_given(y)
+    return unrounded(array, rest_of(given) if given.dtype.kind in "mM" else None)
 
 
 def rest_of(values: np.ndarray) -> np.ndarray | None:
@@ -122,7 +131,7 @@ def as_rows(X: Any, y: Any, weights: Any, *, line: bool = False) -> Rows:
         y, weights = in_the_order_of(X, y), in_the_order_of(X, weights)
         check_labels(**{x_name: X}, y=y, weights=weights)
     is_one_column = line or getattr(X, "ndim", None) == 1
-    X, y = as_design(x_name, X, line=line), as_array("y", y, series_in_columns=True)
+    X, y = as_design(x_name, X, line=line), as_responses(y)
     if X.ndim == 0 or y.ndim == 0:
         name, shape = (x_name, "(..., n)" if line else "(..., n, p)") if X.ndim == 0 else ("y", "(..., n)")
         raise ValueError(f"{name} is a single number, but must have the shape {shape}.")
@@ -232,7 +241,7 @@ def is_traced(*trees: Any) -> bool:
 
 
 def on_host(*arrays: Any) -> bool:
-    return all(a is None or isinstance(a, np.ndarray | np.generic | Columns) for a in arrays)
+    return all(a is None or isinstance(a, np.ndarray | np.generic | Columns | Unrounded) for a in arrays)
 
 
 def working_type(*arrays: Any) -> np.dtype:

@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Shaped
 
+from jaxols.core.pair import Pair
+
 broadcast_shapes = functools.lru_cache(np.broadcast_shapes)
 
 
@@ -32,7 +34,8 @@ class Plan(NamedTuple):
         """Without rows, they are taken to have the type of the results."""
         if rows is None:
             return _plan(intercept, dtype, (dtype,), dtype)
-        return _plan(intercept, dtype, getattr(rows.X, "types", None) or (rows.X.dtype,), rows.y.dtype)
+        y_type = np.dtype(np.int64) if isinstance(rows.y, Pair) else rows.y.dtype
+        return _plan(intercept, dtype, getattr(rows.X, "types", None) or (rows.X.dtype,), y_type)
 
     @property
     def block_rows(self) -> int:

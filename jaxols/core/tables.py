@@ -82,6 +82,29 @@ class Columns:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Unrounded(Pair):
+    """Stands in for an array of responses that are times or long integers: their floats, and what those lack."""
+
+    @property
+    def ndim(self) -> int:
+        return self.hi.ndim
+
+    def reshape(self, *shape: Any) -> Unrounded:
+        return Unrounded(self.hi.reshape(*shape), self.lo.reshape(*shape))
+
+    def __len__(self) -> int:
+        return len(self.hi)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.hi)
+
+
+def unrounded(values: Any, rest: np.ndarray | None) -> Any:
+    return values if rest is None else Unrounded(values, rest)  # type: ignore[arg-type]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Table:
     """An array with an entry for each row of some series, and the series that each fit reads."""
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxols.core.rows import Rows
-from jaxols.core.tables import Columns
+from jaxols.core.tables import Columns, unrounded
 from jaxols.frames import factors
 from jaxols.frames.factors import Category, GroupRows, Shift, States, Value
 from jaxols.frames.formula import Formula
@@ -28,7 +28,6 @@ class Data(NamedTuple):
     weights: np.ndarray | None
     length: int
     rests: Mapping[str, np.ndarray | None] = {}  # what rounding took from columns of times and long integers
-    integers: Mapping[str, np.ndarray] = {}  # complete responses that floats would round
 
     def usable(self, formula: Formula) -> np.ndarray:
         """The rows that some response can use."""
@@ -58,7 +57,7 @@ class Data(NamedTuple):
         """With arrays of its own. A table may share those of its columns with its maker."""
         values = {name: a.copy() if isinstance(a, np.ndarray) else a for name, a in self.values.items()}
         weights = None if self.weights is None else self.weights.copy()
-        return self._replace(values=values, weights=weights, integers={k: a.copy() for k, a in self.integers.items()})
+        return self._replace(values=values, weights=weights)
 
     def sample(self) -> bytes:
         """Some evenly spaced rows, by which to tell that the arrays were used again for other data."""
@@ -69,8 +68,7 @@ class Data(NamedTuple):
         return np.asarray(self.values[name], float)
 
     def rows(self, X: Columns, response: str) -> Rows:
-        y = self.integers[response] if response in self.integers else self.response(response)
-        return Rows(X, y, self.weights)  # type: ignore[arg-type]
+        return Rows(X, unrounded(self.response(response), self.rests.get(response)), self.weights)  # type: ignore[arg-type]
 
 
 @dataclass
@@ -108,9 +106,7 @@ class Design:
                 raise TypeError(f"The response {name} is {kind}, but must be one column of numbers.")
             values[name] = value
         rests = {name: table.rest(name) for name in values if formula.factors[name].code is None}
-        rounded = [name for name in formula.responses if rests.get(name) is not None and not table.missing(name).any()]
-        integers = {name: table.in_own_type(name) for name in rounded if table.kind(name) == "numbers"}
-        return Data(values, None if weights is None else table.numbers(weights), len(table), rests, integers)
+        return Data(values, None if weights is None else table.numbers(weights), len(table), rests)
 
     def observed_levels(self, data: Data) -> dict[str, list]:
         """Of each category: the levels that were asked for, or else those in rows that are used."""

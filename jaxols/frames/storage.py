@@ -139,6 +139,10 @@ def _typed(column: Any) -> Any:
         return _typed(column.sparse.to_dense())
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.to_timestamp()
+    if isinstance(column.dtype, pd.DatetimeTZDtype):
+        import pyarrow as pa
+
+        return column.dt.tz_convert(pa.timestamp("s", column.dt.tz).tz)  # narwhals knows a zone only by its name
     kind = pd.api.types.infer_dtype(column, skipna=True) if column.dtype == object else None
     if kind == "mixed":  # pandas does not skip NaT among times of day
         kind = pd.api.types.infer_dtype(column.dropna())

@@ -82,7 +82,7 @@ def _is_rounding(solution: Solution, Z: Array, misses: Float[Array, "*batch q"])
     """Whether both a contrast's miss and the residuals are zero up to rounding, so that its statistic is 0/0."""
     root, norm = jnp.where(solution.kept[..., None, :], full_root(solution.root), 0), rounding(solution)[..., None]
     turned = einsum("...qk,...kj->...qj", Z, root) * norm[..., None]
-    return (solution.residual_norm[..., None] <= norm) & (misses**2 <= (turned**2).sum(-1))
+    return solution.is_exact[..., None] & (misses**2 <= (turned**2).sum(-1))
 
 
 def _wald(solution: Solution, Z: Array, misses: Array, counts: Bool[Array, "*batch q"], defined: Array) -> WaldTest:

@@ -76,7 +76,9 @@ def root_of(variance: Array) -> Array:
 def residuals(operands: tuple[Solution, Array, Array]) -> Array:
     solution, X, y = operands
     shifted_y = minus(y, solution.y_origin[..., None].astype(_widest(solution, y)))
-    return jnp.where(_is_defined(solution, X) & (y == y), shifted_y - _above_origin(solution, X), math.nan)
+    return jnp.where(
+        _is_defined(solution, X) & ~jnp.isnan(rounded(y)), shifted_y - _above_origin(solution, X), math.nan
+    )
 
 
 def _is_defined(solution: Solution, X: Array) -> Bool[Array, "*batch m"]:

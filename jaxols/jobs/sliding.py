@@ -116,4 +116,4 @@ def _unless_fixed(plan: Plan, origin: Origin, row: Rows, is_fixed: Array) -> Ori
         value = value.astype(plan.dtype).astype(plan.working)
         return jnp.where(is_fixed | ~(abs(value) < np.inf), old, value)
 
-    return Origin(latest(origin.x, rounded(row.X)), latest(origin.y, row.y))
+    return Origin(latest(origin.x, rounded(row.X)), latest(origin.y, rounded(row.y)))

@@ -91,7 +91,7 @@ def _extreme_terms(plan: Plan, row: Rows, _: None) -> dict[str, Any]:
 
     return {
         "x": extremes(pair.rounded(row.X)),
-        "y": extremes(row.y),
+        "y": extremes(pair.rounded(row.y)),
         "weight": Total(jnp.where(used, weight, 0)),
         "heaviest": Greatest(jnp.where(used & (weight == weight), weight, 0)),
         "negative": Total((unfaded < 0).astype(np.int32)),

@@ -77,7 +77,7 @@ def is_used(plan: Plan, row: Rows) -> Bool[Array, "*rows"]:
         used &= row.present
     if row.weights is not None:
         used &= is_known(row.weights) & (row.weights >= 0 if plan.differentiated else row.weights != 0)
-    return used if plan.shared else used & is_known(row.y)
+    return used if plan.shared else used & is_known(rounded(row.y))
 
 
 def weight_of(plan: Plan, row: Rows, used: Array) -> Array | None:
@@ -117,9 +117,8 @@ def sampled_origin(plan: Plan, sample: Rows, given: Any) -> Origin:
     """A value of each column's own, which makes a constant column exactly zero. A poor one costs time, not digits."""
     used = jax.vmap(lambda row: is_used(plan, row))(sample)
     preferred = used | ~used.any()
-    X, y = (
-        a.astype(plan.dtype).astype(plan.working) for a in (rounded(sample.X), sample.y)
-    )  # the origin is stored as a result
+    # The origin is stored as a result, so it must have a value of that type.
+    X, y = (rounded(a).astype(plan.dtype).astype(plan.working) for a in (sample.X, sample.y))
     origin = Origin(_middle(jnp.where(preferred[:, None], X, np.nan)), _middle(jnp.where(preferred, y, np.nan)))
     return lax.stop_gradient(origin)
 

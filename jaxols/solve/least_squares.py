@@ -61,6 +61,7 @@ def solve(
         shifted_coef=shifted_coef,
         root=root + null.vectors,
         kept=factor.kept,
+        is_exact=jnp.asarray(False),
         is_rounding=jnp.zeros_like(factor.kept),
         log_weight=moments.log_weight,
         meat=covariance.meat,

@@ -49,7 +49,7 @@ class Verification(NamedTuple):
 def row_loss(plan: Plan, row: Rows, coef: Float[Array, " k"]) -> Float[Array, ""]:
     """A row of weight zero stays in if it is finite, for the derivative by its weight."""
     used = is_used(plan._replace(differentiated=False), row) | is_used(plan._replace(differentiated=True), row)
-    X, y = (jnp.where(used, a.astype(plan.working), 0) for a in (pair.rounded(row.X), row.y))
+    X, y = (jnp.where(used, pair.rounded(a).astype(plan.working), 0) for a in (row.X, row.y))
     fitted = coef[0] + dot(X, coef[1:]) if plan.intercept else dot(X, coef)
     square, weight = jnp.where(used, y - fitted, 0) ** 2, weight_of(plan, row, used)
     return square if weight is None else weight * square

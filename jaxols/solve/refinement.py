@@ -80,7 +80,9 @@ def _step(plan: Plan, totals: dict[str, Any], start: _Start, solution: Solution)
     solution = refreshed(solution._replace(root=root, meat=meat, **changed))
     unit_error = refreshed(solution._replace(residual_norm=jnp.sqrt(residual_df(solution)))).stderr
     solution = with_rounding(solution, unit_error, plan)
-    return stored({name: getattr(solution, name) for name in (*changed, "stderr", "r2", "is_rounding")}, plan.dtype)
+    return stored(
+        {name: getattr(solution, name) for name in (*changed, "stderr", "r2", "is_exact", "is_rounding")}, plan.dtype
+    )
 
 
 REFINEMENT = Pass(_start, _terms, _step)

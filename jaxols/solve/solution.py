@@ -72,7 +72,8 @@ class Solution(NamedTuple):
     shifted_coef: Float[Array, "*batch k"]  # of y - y_origin on Z; zero where not kept
     root: Float[Array, "*batch k*(k+1)//2"]  # its upper triangle, row by row
     kept: Bool[Array, "*batch k"]
-    is_rounding: Bool[Array, "*batch k"]  # whether both the coefficient and the residuals are zero up to rounding
+    is_exact: Bool[Array, "*batch"]  # whether the residuals are zero up to rounding
+    is_rounding: Bool[Array, "*batch k"]  # whether the coefficient is too
     log_weight: Float[Array, "*batch"] | None = None  # the sum of the logarithms of the weights
     ridge: Float[Array, "*batch"] | None = None
     meat: Float[Array, "*batch k*(k+1)//2"] | None = None  # the covariance is sigma² root meat root'; None for identity
@@ -99,7 +100,7 @@ COEF_FIELDS = frozenset(
 
 _OTHER_TYPES = {
     "nobs": np.int32, "rank": np.int32, "status": np.int8, "next_stage": np.int8, "exponent": np.int16,
-    "centred": np.bool_, "kept": np.bool_, "is_rounding": np.bool_,
+    "centred": np.bool_, "kept": np.bool_, "is_exact": np.bool_, "is_rounding": np.bool_,
 }  # fmt: skip
 
 
@@ -193,7 +194,8 @@ def with_rounding(solution: Solution, unit_error: Float[Array, " k"], plan: Plan
     """Mark the coefficients of one fit whose t is 0/0. unit_error is their standard error for sigma = 1."""
     widening = float(jnp.finfo(plan.dtype).eps) / float(jnp.finfo(solution.coef.dtype).eps)
     norm = rounding(solution, plan.is_y_exact) * widening
-    return solution._replace(is_rounding=(solution.residual_norm <= norm) & (abs(solution.coef) <= norm * unit_error))
+    is_exact = solution.residual_norm <= norm
+    return solution._replace(is_exact=is_exact, is_rounding=is_exact & (abs(solution.coef) <= norm * unit_error))
 
 
 def packed(solution: Solution) -> Solution:

@@ -24,7 +24,7 @@ def run(
     wanted: np.ndarray | None,
     reuse: Mapping[str, np.ndarray],
 ) -> Any:
-    launch = Launch(reading, plan, rows and Rows(*map(_readable, rows[:3])), given, batch)
+    launch = Launch(reading, plan, jax.tree.map(_readable, rows), given, batch)
     results, addresses = launch.call.results.allocate(reuse)
     if batch.stretch:
         launch.along_rows(addresses)
@@ -68,7 +68,7 @@ def _merged(term: Reduction, blocks: Any, left_over: Any = None) -> Any:
 
 def _readable(a: Any) -> Any:
     """Only floats of a single byte, of which there are many kinds, are converted before a kernel sees them."""
-    if a is None or (type(a) is np.ndarray and a.dtype.itemsize > 1):
+    if type(a) is np.ndarray and a.dtype.itemsize > 1:
         return a
     if np.ma.isMaskedArray(a):
         return Masked(_readable(a.data), np.broadcast_to(a.mask, a.shape))
