@@ -243,7 +243,12 @@ def test_windows_of_months_hold_whole_periods(panel, name, window, periods):
     assert_allclose(*faded)
 
 
-@pytest.mark.parametrize("zone", [None, "America/New_York", "dateutil/America/New_York"])
+OLD_PANDAS = pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2 cannot read the zones of dateutil 4")
+
+
+@pytest.mark.parametrize(
+    "zone", [None, "America/New_York", pytest.param("dateutil/America/New_York", marks=OLD_PANDAS)]
+)
 @pytest.mark.parametrize(("window", "offset"), [("1mo", {"months": 1}), ("1y", {"years": 1}), ("10d", {"days": 10})])
 def test_windows_on_days_follow_the_local_calendar(rng, zone, window, offset):
     days = pd.date_range("2023-01-01", "2024-04-10", tz=zone)
