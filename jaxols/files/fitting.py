@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def fit_file(path: Path, text: str, options: Options, dialect: Dialect, report: 
         typist = Typist(source, _roles(formula, options), dialect)
 
         def each_part() -> Iterator[pa.Table]:
-            typed = map(typist.typed, _gathered(source, typist.uses, report))
+            typed = map(typist.typed, _read_ahead(_gathered(source, typist.uses, report)))
             return totals.checked(typed, typist.uses, dialect.real)
 
         while True:
@@ -107,3 +108,12 @@ def _gathered(source: Source, uses: dict[str, Use], report: Callable[[int], Any]
             held, size = [], 0
     if held:
         yield pa.Table.from_batches(held)
+
+
+def _read_ahead(parts: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """The next part is read while this one is typed and summed."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, parts, None)
+        while (part := coming.result()) is not None:
+            coming = reader.submit(next, parts, None)
+            yield part

@@ -36,7 +36,7 @@ def checked(parts: Iterator[pa.Table], uses: Mapping[str, Use], real: Sequence[s
         names = [name for name in uses if uses[name] >= Use.ANY and pa.types.is_floating(part[name].type)]
         if not names or HEADING not in part.column_names:
             continue
-        values = np.column_stack([np.ones(len(part)), *(part[name].to_numpy() for name in names)])
+        values = np.array([np.ones(len(part)), *(part[name].to_numpy() for name in names)]).T
         is_known = np.isfinite(values)
         filled = np.flatnonzero(is_known[:, 1:].any(axis=1))
         values[~is_known] = 0
