@@ -194,10 +194,6 @@ def whole_number(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def cast(array: Any, dtype: np.dtype) -> Any:
-    return None if array is None else array.astype(dtype)
-
-
 def per_row(name: str, value: Any, n: int) -> Any:
     """An array with an entry for each row."""
     array = as_array(name, value, series_in_columns=True)

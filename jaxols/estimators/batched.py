@@ -12,6 +12,7 @@ from jaxols.backends.host import Deferred
 from jaxols.core.backend import Job
 from jaxols.core.rows import Plan, Problem, Rows
 from jaxols.derivatives import design, jobs
+from jaxols.estimators.estimate import Selection, estimate
 from jaxols.inference import covariance
 from jaxols.inference.covariance import Covariance, Kind
 from jaxols.jobs import robust
@@ -50,43 +51,40 @@ def fit_line(
 
 
 def _fit(X: Any, y: Any, intercept: bool, weights: Any, cov: Covariance, ridge: Any, line: bool) -> Fit:
-    problem = inputs.as_problem(inputs.as_rows(X, y, weights, line=line), ridge)
+    rows, ridge = problem = inputs.as_problem(inputs.as_rows(X, y, weights, line=line), ridge)
     intercept = inputs.check_flag("intercept", intercept)
-    inputs.check_columns(problem.rows.X, intercept)
-    kind = covariance.resolve(cov, problem.batch_shape, problem.rows.y.shape[-1], problem.rows, X=X, y=y)
-    solution = solve(problem, intercept)
-    solution = solution if kind is None else with_covariance(host.whole(solution), problem.rows, kind)
-    return Fit.of(solution, intercept, kind, line, X)
+    inputs.check_columns(rows.X, intercept)
+    kind = covariance.resolve(cov, problem.batch_shape, rows.y.shape[-1], rows, X=X, y=y)
+    plan = Plan.of(intercept, inputs.computing_type(rows, ridge), rows)
+    return Fit.of(estimate(rows, WholeSeries(), plan, kind, ridge), intercept, kind, line, X)
 
 
-def solve(problem: Problem, intercept: bool) -> Solution | Deferred:
-    """Solve a checked problem, wherever its arrays are."""
-    rows, ridge = problem
-    dtype, is_host = inputs.computing_type(*problem), inputs.on_host(*rows, ridge)
-    plan, traced = Plan.of(intercept, dtype, rows), not is_host and inputs.is_traced(problem)
-    if ridge is not None:
-        with inputs.Scope(dtype, traced=traced):
-            problem = Problem(rows, ridge.astype(dtype))
-    if 0 in problem.batch_shape or rows.y.shape[-1] == 0:
-        with inputs.Scope(dtype, traced=traced):
-            return _solve_empty(problem, plan, np if is_host else jnp)
-    if is_host:
-        return host.solve(problem, plan)
-    if not traced and (solution := host.solve_in_place(problem, plan)) is not None:
-        return solution
-    with inputs.Scope(dtype, traced=traced):
-        return (design.solve if traced else primitive.solve)(inputs.to_device(problem), plan)
+class WholeSeries(Selection):
+    def of(self, rows: Rows, ridge: Any) -> Problem:
+        return Problem(rows, ridge)
 
+    def solve(self, problem: Problem, plan: Plan, kind: Kind | None) -> Solution | Deferred:
+        is_host = inputs.on_host(*problem.rows, problem.ridge)
+        traced = not is_host and inputs.is_traced(problem)
+        if 0 in problem.batch_shape or problem.rows.y.shape[-1] == 0:
+            with inputs.Scope(plan.dtype, traced=traced):
+                return self._solve_empty(problem, plan, np if is_host else jnp)
+        if is_host:
+            return host.solve(problem, plan)
+        if not traced and (solution := host.solve_in_place(problem, plan)) is not None:
+            return solution
+        with inputs.Scope(plan.dtype, traced=traced):
+            return (design.solve if traced else primitive.solve)(inputs.to_device(problem), plan)
 
-def with_covariance(solution: Solution, rows: Rows, kind: Kind) -> Solution:
-    """In place of the classical one."""
-    if rows.shape[1] == 0 or solution.status.size == 0:
-        return solution
-    return jobs.with_covariance(Job(robust.of_series, robust.Options(solution.plan())), solution, rows, rows, kind)
+    def with_covariance(self, solution: Solution, problem: Problem, plan: Plan, kind: Kind) -> Solution:
+        rows = problem.rows
+        if rows.shape[1] == 0 or solution.status.size == 0:
+            return solution
+        return jobs.with_covariance(Job(robust.of_series, robust.Options(solution.plan())), solution, rows, rows, kind)
 
-
-def _solve_empty(problem: Problem, plan: Plan, xp: Any) -> Solution | Deferred:
-    """No fits give an empty solution, and no rows what one missing row gives."""
-    if 0 in problem.batch_shape:
-        return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), primitive.result_shapes(problem, plan))
-    return solve(problem._replace(rows=inputs.with_a_row(problem.rows, plan.dtype)), plan.intercept)
+    def _solve_empty(self, problem: Problem, plan: Plan, xp: Any) -> Solution | Deferred:
+        """No fits give an empty solution, and no rows what one missing row gives."""
+        if 0 in problem.batch_shape:
+            return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), primitive.result_shapes(problem, plan))
+        rows = inputs.with_a_row(problem.rows, plan.dtype)
+        return self.solve(problem._replace(rows=rows), Plan.of(plan.intercept, plan.dtype, rows), None)

@@ -29,6 +29,11 @@ class Placement(NamedTuple):
     usual: int | None
     ties: Ties | None
 
+    @property
+    def shared_ends(self) -> Any:
+        """The row in which each row's window ends, or None if each has its own."""
+        return None if self.ties is None else self.ties.own
+
     def windows(self, rows: Rows, min_obs: int, ridge: Any) -> Windows:
         most, least = (durations.spread(count, rows.y.ndim - 1, np.dtype(np.int32)) for count in (self.most, min_obs))
         return Windows(rows, most, least, self.earliest, self.order, self.clock, ridge)

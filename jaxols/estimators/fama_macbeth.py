@@ -11,7 +11,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxols.arrays import inputs
-from jaxols.estimators.batched import fit, with_covariance
+from jaxols.core.rows import Plan
+from jaxols.estimators.batched import WholeSeries, fit
+from jaxols.estimators.estimate import estimate
 from jaxols.inference.covariance import HAC, Kind
 from jaxols.result import Array, Fit
 
@@ -89,4 +91,5 @@ def averaged(periods: Fit, cov: HAC, slots: np.ndarray | None = None) -> FamaMac
         no_columns = (np if inputs.on_host(series) else jnp).zeros((series.shape[-1], 0), series.dtype)
     rows = inputs.as_rows(no_columns, series, None)
     kind = Kind(f"HAC, lags={cov.lags}", lags=cov.lags, corrects_df=True)
-    return FamaMacBeth(periods, Fit.of(with_covariance(fit(no_columns, series)._solution, rows, kind), True, kind))
+    means = estimate(rows, WholeSeries(), Plan.of(True, inputs.computing_type(rows), rows), kind, None)
+    return FamaMacBeth(periods, Fit.of(means, True, kind))

@@ -1,10 +1,12 @@
 """One fit for each group of the rows of a long table."""
 
 import operator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from jaxols.arrays import inputs
 from jaxols.backends import dispatch, layouts
@@ -13,10 +15,11 @@ from jaxols.core.ranges import Layout
 from jaxols.core.rows import Plan, Rows
 from jaxols.derivatives import jobs
 from jaxols.estimators.batched import fit
+from jaxols.estimators.estimate import Selection, estimate
 from jaxols.inference import covariance
 from jaxols.inference.covariance import Covariance, Kind
-from jaxols.jobs import groups as job
 from jaxols.jobs import robust
+from jaxols.jobs.groups import Groups, find
 from jaxols.result import Fit
 from jaxols.solve.solution import Solution
 
@@ -69,20 +72,25 @@ def fit_groups(
         if len(rows.y) == 0:  # a missing row stands in
             rows = inputs.with_a_row(rows, dtype)
             ids, kind = jax.tree.map(lambda a: np.zeros(1, np.int32), (ids, kind))
-        layout = (
-            layouts.of_ids(ids, count) if inputs.on_host(ids) else dispatch.run(Job(job.find, count), ids, 0, dtype)
-        )
-        solution = solve(rows, layout, ids, Plan.of(intercept, dtype, rows), kind, ridge)
+        layout = layouts.of_ids(ids, count) if inputs.on_host(ids) else dispatch.run(Job(find, count), ids, 0, dtype)
+        solution = estimate(rows, Grouping(layout, ids), Plan.of(intercept, dtype, rows), kind, ridge)
     return Fit.of(solution, intercept, kind, X=X)
 
 
-def solve(rows: Rows, layout: Layout, ids: Any, plan: Plan, kind: Kind | None, ridge: Any) -> Solution:
-    """Solve checked groups, wherever their arrays are."""
-    groups = job.Groups(rows, layout, inputs.cast(ridge, plan.dtype))
-    solution = jobs.solve_groups(groups, plan)
-    if kind is None:
-        return solution
-    return jobs.with_covariance(Job(robust.of_groups, robust.Options(plan)), solution, rows, groups, kind, ids)
+@dataclass(frozen=True)
+class Grouping(Selection):
+    layout: Layout
+    ids: Int[Any, " n"]  # each row's group
+
+    def of(self, rows: Rows, ridge: Any) -> Groups:
+        return Groups(rows, self.layout, ridge)
+
+    def solve(self, groups: Groups, plan: Plan, kind: Kind | None) -> Solution:
+        return jobs.solve_groups(groups, plan)
+
+    def with_covariance(self, solution: Solution, groups: Groups, plan: Plan, kind: Kind) -> Solution:
+        job = Job(robust.of_groups, robust.Options(plan))
+        return jobs.with_covariance(job, solution, groups.rows, groups, kind, self.ids)
 
 
 def _checked_ids(groups: Any, num_groups: Any, n: int) -> tuple[Any, int]:

@@ -1,6 +1,7 @@
 """A fit for the window that ends in each row of a series."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,13 +12,14 @@ from jaxols.core.backend import Job
 from jaxols.core.rows import Plan, Rows
 from jaxols.derivatives import jobs
 from jaxols.estimators import durations, ties
+from jaxols.estimators.estimate import Selection, estimate
 from jaxols.estimators.extent import Extent, Placement
 from jaxols.inference import covariance
 from jaxols.inference.covariance import HAC, Covariance, Kind
-from jaxols.jobs import robust, windows
-from jaxols.jobs.windows import Shape
+from jaxols.jobs import robust
+from jaxols.jobs.windows import Shape, Windows
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution, shapes
+from jaxols.solve.solution import Solution, shapes, slim
 
 _MAX_WINDOWS = 2**30 - 1  # that XLA counts in one program
 
@@ -74,38 +76,46 @@ def fit_rolling(
         placement = extent.placed(times, n, len(batch), plan.dtype, zone)
         if isinstance(cov, HAC) and placement.ties and not inputs.is_traced(times):
             raise ValueError("HAC needs one row for each time, but times repeat. For a panel, use ols with entity=.")
-        solution = solve(rows, extent, placement, plan, kind, ridge, inputs.check_flag("full", full))
+        windowing = Windowing(placement, extent.min_obs, inputs.check_flag("full", full))
+        solution = _no_windows(rows, plan, full) if 0 in (*batch, n) else estimate(rows, windowing, plan, kind, ridge)
     return Fit.of(solution, intercept, kind, X=X)
 
 
-def solve(
-    rows: Rows, extent: Extent, placement: Placement, plan: Plan, kind: Kind | None, ridge: Any, full: bool
-) -> Solution:
-    """Solve checked windows, wherever their arrays are."""
-    if kind is not None:
-        placement.check_readable(f"A robust covariance ({kind.name})")
-    shape = Shape(plan, placement.most, placement.usual, full)
-    if (total := math.prod(rows.shape[:2])) == 0:
-        return _no_windows(rows, shape)
-    if total > _MAX_WINDOWS and not inputs.on_host(*rows):
-        raise ValueError(f"There are {total:,} windows, and the limit for JAX arrays is {_MAX_WINDOWS:,}.")
-    own = placement.windows(rows, extent.min_obs, inputs.cast(ridge, plan.dtype))
-    solution = jobs.solve_windows(own, shape._replace(full=full or kind is not None or placement.ties is not None))
-    if kind is not None:
-        solution = jobs.with_covariance(
-            Job(robust.of_windows, robust.Options(plan, shape.most)), solution, rows, own, kind
-        )
-    if placement.ties is not None:
-        X = rows.X if placement.order is None else rows.X[placement.order]
-        solution = ties.shared(solution, X, placement.ties)
-    return windows.reported(solution, shape)
+@dataclass(frozen=True)
+class Windowing(Selection):
+    placement: Placement
+    min_obs: int
+    full: bool  # whether to report each window's whole solution
+
+    def of(self, rows: Rows, ridge: Any) -> Windows:
+        return self.placement.windows(rows, self.min_obs, ridge)
+
+    def solve(self, own: Windows, plan: Plan, kind: Kind | None) -> Solution:
+        placement, total = self.placement, math.prod(own.rows.shape[:2])
+        if kind is not None:
+            placement.check_readable(f"A robust covariance ({kind.name})")
+        if total > _MAX_WINDOWS and not inputs.on_host(*own.rows):
+            raise ValueError(f"There are {total:,} windows, and the limit for JAX arrays is {_MAX_WINDOWS:,}.")
+        full = self.full or kind is not None or placement.ties is not None
+        return jobs.solve_windows(own, Shape(plan, placement.most, placement.usual, full))
+
+    def with_covariance(self, solution: Solution, own: Windows, plan: Plan, kind: Kind) -> Solution:
+        job = Job(robust.of_windows, robust.Options(plan, self.placement.most))
+        return jobs.with_covariance(job, solution, own.rows, own, kind)
+
+    def reported(self, solution: Solution, own: Windows, plan: Plan) -> Solution:
+        if self.placement.ties is not None:
+            X = own.rows.X if own.order is None else own.rows.X[own.order]
+            solution = ties.shared(solution, X, self.placement.ties)
+        return solution if self.full else slim(solution, plan)
 
 
-def _no_windows(rows: Rows, shape: Shape) -> Solution:
-    plan, (_, n, p) = shape.plan, rows.shape
+def _no_windows(rows: Rows, plan: Plan, full: bool) -> Solution:
+    _, n, p = rows.shape
     model = shapes((*rows.batch_shape, n), p, plan.intercept, plan.dtype, rows.weights is not None)
-    model = windows.reported(model._replace(fitted=model.r2, forecast=model.r2), shape)
-    return jax.tree.map(lambda a: (np if inputs.on_host(*rows) else jax.numpy).zeros(a.shape, a.dtype), model)
+    model = model._replace(fitted=model.r2, forecast=model.r2)
+    xp = np if inputs.on_host(*rows) else jax.numpy
+    return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), model if full else slim(model, plan))
 
 
 def _checked_times(times: Any, batch: tuple[int, ...], n: int) -> Any:

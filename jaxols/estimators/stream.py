@@ -113,7 +113,7 @@ class Moments:
 
     def _cast(self, setting: Any) -> Any:
         with inputs.Scope(self._dtype, traced=inputs.is_traced(setting)):
-            return inputs.cast(setting, self._dtype)
+            return None if setting is None else setting.astype(self._dtype)
 
     def _beside(self, other: Any, other_shape: tuple[int, ...], name: str) -> tuple[moments.Moments, Any]:
         """The sums and another pytree, with equally many batch axes that broadcast."""

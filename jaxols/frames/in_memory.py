@@ -12,12 +12,14 @@ import narwhals as nw
 import numpy as np
 
 from jaxols.arrays import inputs
-from jaxols.backends import dispatch, layouts
+from jaxols.backends import dispatch, host, layouts
 from jaxols.core.backend import Job
 from jaxols.core.ranges import Layout
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.tables import Columns
-from jaxols.estimators import groups, periods
+from jaxols.estimators import periods
+from jaxols.estimators.estimate import Selection, estimate
+from jaxols.estimators.groups import Grouping
 from jaxols.frames import calendar, results
 from jaxols.frames.calendar import Calendar, PeriodsUsed
 from jaxols.frames.design import Data, Design
@@ -26,7 +28,7 @@ from jaxols.frames.formula import Formula
 from jaxols.frames.options import Options
 from jaxols.frames.output import with_columns
 from jaxols.frames.results import Results
-from jaxols.frames.serial import Serial
+from jaxols.frames.serial import Serial, SerialGrouping
 from jaxols.frames.shifts import Shifts
 from jaxols.frames.table import Frame, Table
 from jaxols.inference import covariance
@@ -77,7 +79,8 @@ class TableResults(Results):
         self._source = nw.from_native(frame.to_native().copy(deep=False)) if is_pandas else frame
         kind = self._covariance()
         with inputs.Scope(FLOAT64):
-            solutions = [self._solve(data.rows(X, name), kind) for name in formula.responses]
+            selection = self._selection(self._serial(kind))
+            solutions = [self._solve(data.rows(X, name), selection, kind) for name in formula.responses]
         fits = results.stacked([Fit.of(solution, formula.intercept, kind) for solution in solutions])
         super().__init__(design, options, fits, table.frame.implementation)
 
@@ -192,11 +195,12 @@ class TableResults(Results):
     def _plan(self) -> Plan:
         return Plan.of(self._design.formula.intercept, FLOAT64, Rows(self._rows.X, np.zeros(0)))  # type: ignore[arg-type]
 
-    def _solve(self, rows: Rows, kind: Kind | None) -> Solution:
-        ridge = inputs.as_penalties(self._options.ridge, (1,))
-        layout, serial = self._rows.layout, self._serial(kind)
-        solution = groups.solve(rows, layout, self._rows.ids, self._plan, None if serial else kind, ridge)
-        return serial.of_groups(solution, Groups(rows, layout, ridge), self._plan) if serial else solution
+    def _selection(self, serial: Serial | None) -> Selection:
+        layout, ids = self._rows.layout, self._rows.ids
+        return Grouping(layout, ids) if serial is None else SerialGrouping(layout, ids, serial)
+
+    def _solve(self, rows: Rows, selection: Selection, kind: Kind | None) -> Solution:
+        return host.whole(estimate(rows, selection, self._plan, kind, inputs.as_penalties(self._options.ridge, (1,))))
 
     def _to_verify(self, rows: Rows) -> Any:
         return Groups(rows, self._rows.layout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,9 @@ from jaxols.core.backend import Job
 from jaxols.core.ranges import Layout
 from jaxols.core.rows import Plan
 from jaxols.derivatives import jobs
-from jaxols.estimators import periods
+from jaxols.estimators import periods, ties
+from jaxols.estimators.groups import Grouping
+from jaxols.estimators.rolling import Windowing
 from jaxols.frames.calendar import Calendar
 from jaxols.inference.covariance import Kind
 from jaxols.jobs import robust
@@ -97,6 +100,27 @@ class Serial(NamedTuple):
         return jobs.with_covariance(
             Job(robust.of_slots, robust.Options(plan, most)), solution, data.rows, data, self.kind, slots
         )
+
+
+@dataclass(frozen=True)
+class SerialGrouping(Grouping):
+    serial: Serial
+
+    def with_covariance(self, solution: Solution, groups: Groups, plan: Plan, kind: Kind) -> Solution:
+        return self.serial.of_groups(solution, groups, plan)
+
+
+@dataclass(frozen=True)
+class SerialWindowing(Windowing):
+    serial: Serial
+
+    def with_covariance(self, solution: Solution, own: Windows, plan: Plan, kind: Kind) -> Solution:
+        """Once for the rows that share a window."""
+        ends = self.placement.shared_ends
+        last, which = np.unique(
+            np.arange(len(own.rows.y), dtype=np.int32) if ends is None else ends, return_inverse=True
+        )
+        return ties.taken(self.serial.of_windows(ties.taken(solution, last), own, plan, last), which)
 
 
 def _between(edges: np.ndarray) -> Layout:

@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 
 from jaxols.arrays import inputs
+from jaxols.backends import host
 from jaxols.core.rows import Rows
-from jaxols.estimators import rolling, ties
+from jaxols.estimators import ties
+from jaxols.estimators.estimate import Selection, estimate
 from jaxols.estimators.extent import Placement
 from jaxols.estimators.periods import Periods
+from jaxols.estimators.rolling import Windowing
 from jaxols.frames import calendar
 from jaxols.frames.formula import Formula
 from jaxols.frames.in_memory import FLOAT64, TableResults
 from jaxols.frames.options import Options
+from jaxols.frames.serial import Serial, SerialWindowing
 from jaxols.frames.table import Frame
 from jaxols.inference.covariance import Kind
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution, slim
+from jaxols.solve.solution import Solution
 from jaxols.verification import Verification
 
 
@@ -33,35 +37,21 @@ def fit_table(formula: Formula, frame: Any, options: Options, levels: dict[str, 
 
 class WindowResults(TableResults):
     def verify(self) -> Verification:
-        found, own = super().verify(), self._own_window
+        found, own = super().verify(), self._placement.shared_ends
         return found if own is None else ties.taken(found, own)
 
-    def _solve(self, rows: Rows, kind: Kind | None) -> Solution:
-        options, placement, serial = self._options, self._placement, self._serial(kind)
-        extent, ridge = options.extent(len(self.terms)), inputs.as_penalties(options.ridge)
-        if serial is None:
-            solution = rolling.solve(rows, extent, placement, self._plan, kind, ridge, options.full)
-        else:
-            placement.check_readable(f"A robust covariance ({serial.kind.name})")
-            solution = rolling.solve(rows, extent, placement, self._plan, None, ridge, True)
-            own = np.arange(len(rows.y), dtype=np.int32) if self._own_window is None else self._own_window
-            last, which = np.unique(own, return_inverse=True)
-            robust = serial.of_windows(
-                ties.taken(solution, last), placement.windows(rows, 1, inputs.cast(ridge, FLOAT64)), self._plan, last
-            )
-            solution = ties.taken(robust, which)._replace(fitted=solution.fitted, forecast=solution.forecast)
-            solution = solution if options.full else slim(solution, self._plan)
+    def _selection(self, serial: Serial | None) -> Selection:
+        windows = self._placement, self._options.extent(len(self.terms)).min_obs, self._options.full
+        return Windowing(*windows) if serial is None else SerialWindowing(*windows, serial)
+
+    def _solve(self, rows: Rows, selection: Selection, kind: Kind | None) -> Solution:
+        solution = host.whole(estimate(rows, selection, self._plan, kind, inputs.as_penalties(self._options.ridge)))
         solution.forecast[self._rows.layout.start] = np.nan  # type: ignore[index]  # the window before is another group's
         return solution
 
     def _to_verify(self, rows: Rows) -> Any:
         self._placement.check_readable("verify")
         return self._placement.windows(rows, 1, None)
-
-    @property
-    def _own_window(self) -> np.ndarray | None:
-        """The row in which each row's window ends, if some are shared."""
-        return None if self._placement.ties is None else self._placement.ties.own
 
     def _fitted(self, fits: Fit) -> np.ndarray:
         return self._unordered(fits.fitted)
