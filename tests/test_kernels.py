@@ -256,7 +256,7 @@ def test_kernels_compile_for_aarch64(rng, monkeypatch):
         assembly = machine.assembly(kernel.emit(signature._replace(machine=arm)).text, arm)
         assert ".2d" in assembly  # vectors of doubles
         called = {line.split()[1] for line in assembly.splitlines() if line.split()[:1] == ["bl"]}
-        assert all(name.startswith(("load.", "store.", "fits")) for name in called), called
+        assert all(name.startswith(("load.", "store.", "copy.", "memcpy", "fits")) for name in called), called
 
 
 @pytest.mark.parametrize(

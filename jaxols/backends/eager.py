@@ -30,11 +30,10 @@ class Eager:
         return plan._replace(working=ladder.WORKING) if self._has_kernels else plan
 
     def run(self, reading: Pass, plan: Any, rows: Any, given: Any, batch: Batch, wanted: Any = None) -> Any:
-        if self._has_kernels and batch.rows >= batch.stretch:
+        if self._has_kernels:
             return passes.run(reading, plan, rows, given, batch, wanted, self._out if batch.stretch else {})
-        run = passes.run if self._has_kernels else streaming.run
-        results = run(reading, plan, rows, given, batch._replace(stretch=0, rows=0), wanted)
-        return joined(np, results, batch) if batch.stretch else results
+        results = streaming.run(reading, plan, rows, given, batch._replace(stretch=0, rows=0), wanted)
+        return joined(results, batch) if batch.stretch else results
 
     def layout(self, ids: np.ndarray, count: int, in_order: bool = False) -> Layout:
         return layouts.of_ids(ids, count, in_order)

@@ -54,7 +54,7 @@ class Staged(NamedTuple):
             results = jax.tree.map(lambda a: jnp.broadcast_to(a, batch.shape + a.shape[len(batch.shape) :]), results)
         else:
             results = jax.tree.map(lambda a: a.reshape(batch.shape + a.shape[1:]), chunks.mapped(chunk, fits, size))
-        return joined(jnp, results, batch) if batch.stretch else results
+        return joined(results, batch) if batch.stretch else results
 
     def layout(self, ids: Array, count: int, in_order: bool = False) -> Layout:
         def of_series(ids: Array) -> tuple[Array, Array]:

@@ -105,21 +105,17 @@ def each_fit(function: Callable[..., Any]) -> Callable[[Backend, Any, tuple, int
 
 
 def stretches(xp: Any, rows: int, stretch: int, ndim: int) -> Any:
-    """Where each stretch of a series begins, along an axis behind ndim others. The last overlaps the one before."""
-    first = xp.minimum(xp.arange(math.ceil(rows / stretch), dtype="int32") * stretch, max(rows - stretch, 0))
-    return first.reshape(*(1,) * ndim, -1)
+    """Where each stretch of a series begins, along an axis behind ndim others. The last may reach beyond the end."""
+    return xp.arange(0, rows, stretch, dtype="int32").reshape(*(1,) * ndim, -1)
 
 
-def joined(xp: Any, results: Any, batch: Batch) -> Any:
+def joined(results: Any, batch: Batch) -> Any:
     """The results of the stretches, as those of the series' rows."""
     *series, count = batch.shape
 
     def of_rows(a: Any) -> Any:
-        a, before = a.reshape(*series, count * batch.stretch, *a.shape[len(series) + 2 :]), (slice(None),) * len(series)
-        if count == 1 or batch.rows == count * batch.stretch:
-            return a[(*before, slice(batch.rows))]
-        whole = (count - 1) * batch.stretch
-        return xp.concatenate([a[(*before, slice(whole))], a[(*before, slice(whole - batch.rows, None))]], len(series))
+        a = a.reshape(*series, count * batch.stretch, *a.shape[len(series) + 2 :])
+        return a[(slice(None),) * len(series) + (slice(batch.rows),)]
 
     return jax.tree.map(of_rows, results)
 

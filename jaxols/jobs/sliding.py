@@ -40,17 +40,18 @@ class Reach(NamedTuple):
         """The first row of the window that ends in this one."""
         return (last + 1 - self.window).clip(0 if self.earliest is None else self.earliest[last])
 
-    def reported(self, solution: Solution, last: Array, is_plain: bool = False) -> Solution:
-        """With the values at the window's own last row, and at the next."""
-        own, following = (prediction.at_one_row(solution, self.series.at(last + i).X, is_plain) for i in range(2))
-        return solution._replace(fitted=own, forecast=following)
-
 
 class Stretch(NamedTuple):
     reach: Reach
     first: Int[Array, "*#batch"]  # the last row of its first window
     core_start: Int[Array, "*#batch"]  # no window that reaches back to first starts later
     whole: Whole | None  # the core's blocks; the pass reads its edge rows
+
+
+def with_values(solution: Solution, last: Rows, following: Rows, is_plain: bool = False) -> Solution:
+    """At the window's own last row, and at the next."""
+    fitted, forecast = (prediction.at_one_row(solution, row.X, is_plain) for row in (last, following))
+    return solution._replace(fitted=fitted, forecast=forecast)
 
 
 @functools.cache
@@ -82,26 +83,30 @@ def _slide(length: int, full: bool, is_regular: bool, plan: Plan, totals: Any, o
             sums = plus_rows(sums, start, stop, core.origin, first)
         return (sums, start), sums
 
-    def forwards(state: tuple[Moments, Array, Origin], item: tuple[Array, Moments]) -> tuple[Any, Fields]:
-        (since, begin, origin), (last, before) = state, item
-        start, row = reach.start(last), series.at(last, now=last)
+    def forwards(state: tuple[Moments, Array, Origin, Rows], item: tuple[Array, Moments]) -> tuple[Any, Fields]:
+        (since, begin, origin, row), (last, before) = state, item
+        start, following = reach.start(last), series.at(last + 1)
         since, before = faded(since, series.fade(last - 1, last)), faded(before, series.fade(first, last))
         if reach.earliest is not None:  # a window that begins within the stretch starts afresh
             since, before = only_if(start <= begin, since), only_if(start <= first, before)
         origin = _unless_fixed(plan, origin, row, since.nobs + before.nobs > 0)
         if not is_regular:
             since = plus_rows(since, jnp.where(start <= begin, last, start), last, origin, last)
-        since = plus(since, row, origin)
+        since = plus(since, row._replace(fade=series.clock and jnp.ones((), plan.working)), origin)
 
         one_by_one = jnp.maximum(own.core_start - start, 0) + length
         noise = core.noise + one_by_one.astype(plan.working) * (float(jnp.finfo(plan.working).eps) / 8)
         moments = added(since, before)._replace(origin=origin, noise=noise)
-        solution = reach.reported(stages.solve_plain(moments, reach.ridge, plan, reach.min_obs, False), last, True)
-        return (since, jnp.maximum(begin, start), origin), fields(solution if full else slim(solution, plan))
+        solution = with_values(
+            stages.solve_plain(moments, reach.ridge, plan, reach.min_obs, False), row, following, True
+        )
+        state = since, jnp.maximum(begin, start), origin, following
+        return state, fields(solution if full else slim(solution, plan))
 
     lasts, sums = first + position(length), _sums(core._asdict())
     _, before = lax.scan(backwards, (sums, own.core_start), lasts, reverse=True)
-    return lax.scan(forwards, (jax.tree.map(jnp.zeros_like, sums), first, core.origin), (lasts, before))[1]
+    start = jax.tree.map(jnp.zeros_like, sums), first, core.origin, series.at(first)
+    return lax.scan(forwards, start, (lasts, before))[1]
 
 
 def _sums(totals: dict[str, Any]) -> Moments:

@@ -14,7 +14,7 @@ from jaxols.core.ranges import Clock, Ranges, Series
 from jaxols.core.rows import Plan, Rows
 from jaxols.core.tables import tabled
 from jaxols.jobs.blocks import Blocks, Whole
-from jaxols.jobs.sliding import Reach, Stretch, sliding
+from jaxols.jobs.sliding import Reach, Stretch, sliding, with_values
 from jaxols.moments.double_word import EQUILIBRATION, double_word_moments, double_word_terms, given_equilibration
 from jaxols.moments.merging import about
 from jaxols.moments.moments import Moments, Origin, plain_moments, plain_terms, sampled_origin
@@ -170,7 +170,7 @@ def _solve_double_word(plan: Plan, totals: Any, found: Any, given: tuple[Any, Re
     solution = stages.solve_double_word(
         moments, reach.ridge, plan, reach.min_obs, length <= MAX_READ_WINDOW, length <= _SHORT
     )
-    return fields(reach.reported(solution, last))
+    return fields(with_values(solution, reach.series.at(last), reach.series.at(last + 1)))
 
 
 def _about_origin(

@@ -26,9 +26,7 @@ def run(
 ) -> Any:
     launch = Launch(reading, plan, jax.tree.map(_readable, rows), given, batch)
     results, addresses = launch.call.results.allocate(reuse)
-    if batch.stretch:
-        launch.along_rows(addresses)
-    elif launch.call.blocks == 1:
+    if launch.call.blocks == 1:
         launch.execute(addresses, launch.chosen(wanted))
     else:
         totals = _sum_in_blocks(launch, len(batch.shape), addresses, wanted)

@@ -172,7 +172,7 @@ def _layout(
         else:
             axes.append((shape[axis], strides))
 
-    numbers = [n, math.prod(shape) // math.prod(shared_shape), len(axes)]
+    numbers = [batch.rows or n, math.prod(shape) // math.prod(shared_shape), len(axes)]
     for i, a in enumerate(inputs):
         row_stride, column_stride = (*a.strides[len(shape) :], a.dtype.itemsize, a.dtype.itemsize)[:2]
         has_columns = math.prod(a.shape[len(shape) + 1 :]) > 1

@@ -196,6 +196,9 @@ class Code:
     def as_pointer(self, address: Value) -> str:
         return self.named(f"inttoptr {address} to ptr")
 
+    def as_address(self, pointer: str) -> Value:
+        return self.value(INDEX, 1, f"ptrtoint ptr {pointer} to i64")
+
     def load(self, pointer: str, dtype: np.dtype = INDEX, lanes: int = 1) -> Value:
         if dtype == BOOL:
             return self.binary("icmp ne", self.load(pointer, BYTE, lanes), 0, BOOL)

@@ -10,8 +10,8 @@ It does the fits from first to stop. Sizes and strides are in the layout, so a k
                for each batch axis, from the fastest: size, each input's stride, and the strides of the two batches
 
 The inputs are the arrays of the rows, their samples, and the given arrays. Results and totals are contiguous, over the
-whole batch if they vary, and otherwise over the batch of the shared inputs. For stretches of a series, the
-strides of the two batches count rows.
+whole batch if they vary, and otherwise over the batch of the shared inputs. For stretches of a series, the rows
+are those of the series, and the strides of the two batches count rows.
 """
 
 import contextlib

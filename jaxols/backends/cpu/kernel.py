@@ -15,7 +15,7 @@ from jax import lax
 from jaxols.backends import graph
 from jaxols.backends.cpu import elementwise, machine, transfer
 from jaxols.backends.cpu.arrays import Arrays
-from jaxols.backends.cpu.buffers import CACHE_LINE, Buffer, Machine, Memory, row_major
+from jaxols.backends.cpu.buffers import CACHE_LINE, Buffer, Machine, Memory
 from jaxols.backends.cpu.code import INDEX, Code, Index, Value, Variable
 from jaxols.backends.cpu.frame import ARGUMENTS, Frame, Phase, argument
 from jaxols.backends.cpu.tiles import RowLoop
@@ -161,7 +161,12 @@ class _Emitter:
     def _exchange_totals(self, frame: Frame) -> None:
         totals = list(enumerate(jax.tree.leaves(self.totals), len(jax.tree.leaves(self.results))))
         for level in self._each_level(frame):
-            for inside, outside in self._lane_by_lane(frame, totals, level):
+            own = [
+                (self.arrays.buffers[a], frame.output(i, _bytes(a), frame.places[level]))
+                for i, a in totals
+                if a.level == level
+            ]
+            for inside, outside in transfer.lane_by_lane(own):
                 with self.code.when(frame.is_in(Phase.SUM)):
                     self.arrays.copy(inside, outside)
                 with self.code.when(frame.is_in(Phase.FINISH)):
@@ -174,27 +179,46 @@ class _Emitter:
         for level in self._each_level(frame):
             own = {number: (a, self.arrays.new_buffer(a)) for number, a in enumerate(results) if a.level == level}
             self.arrays.compute(_up_to(level, results), list(own.values()))
-            short = []
-            for number, (node, buffer) in own.items():
-                if math.prod(node.shape) >= buffer.lanes > 1:
-                    transfer.store(buffer, frame.output(number, self._size(node), frame.places[level]))
-                else:
-                    short.append((number, self.arrays.held(buffer)))
-            for inside, outside in self._lane_by_lane(frame, short, level):
-                self.arrays.copy(inside, outside)
+            if self.in_stretches:
+                self._store_stretches(frame, level, {number: buffer for number, (_, buffer) in own.items()})
+            else:
+                self._store(
+                    [(a, frame.output(number, _bytes(a), frame.places[level])) for number, (_, a) in own.items()]
+                )
+
+    def _store(self, buffers: Sequence[tuple[Buffer, Value]]) -> None:
+        """Each goes to an address for each lane."""
+        short = []
+        for buffer, addresses in buffers:
+            if math.prod(buffer.shape) >= buffer.lanes > 1:
+                transfer.store(buffer, addresses)
+            else:
+                short.append((buffer, addresses))
+        for inside, outside in transfer.lane_by_lane(short):
+            self.arrays.copy(inside, outside)
+
+    def _store_stretches(self, frame: Frame, level: Level, buffers: dict[int, Buffer]) -> None:
+        """One that reaches beyond its series is put aside, and only the rows that exist are copied from there."""
+        code, places, lanes = self.code, frame.places[level], self.memory.lanes(level)
+        places = places if lanes > 1 else code.lane(places, 0)
+        left = frame.rows - code.binary("urem", places, frame.rows)
+        for number, buffer in buffers.items():
+            size, stretch = _bytes(buffer), buffer.shape[0]
+            is_cut, addresses = code.less(left, stretch), frame.output(number, size // stretch, places)
+            room = self.memory.buffer(buffer.shape, buffer.dtype, level)
+            aside = code.as_address(room.pointer) + code.lane_numbers(lanes) * size
+            self._store([(buffer, code.select(is_cut, aside, addresses))])
+            transfer.copy_bytes(aside, addresses, code.select(is_cut, left * (size // stretch), 0))
 
     def _prefetch_results(self, frame: Frame, turn: Index) -> None:
         """Those of a vector's stretches usually lie together. Stores would wait for them, with nothing else to do."""
         code, level = self.code, self.levels[-1]
         place = code.lane(frame.places[level], 0) + turn * self.memory.lanes(level)
         for number, node in enumerate(jax.tree.leaves(self.results)):
-            share = code.as_pointer(frame.output(number, self._size(node), place))
-            for offset in code.range(0, self._size(node) * self.memory.lanes(level), CACHE_LINE, unroll=8):
+            row_bytes = _bytes(node) // node.shape[0]
+            share = code.as_pointer(frame.output(number, row_bytes, place))
+            for offset in code.range(0, row_bytes * self.memory.lanes(level), CACHE_LINE, unroll=8):
                 code.prefetch(code.at(share, offset))
-
-    def _size(self, output: Node) -> int:
-        """The bytes from one place to the next."""
-        return math.prod(output.shape[self.in_stretches :]) * output.dtype.itemsize
 
     def _each_level(self, frame: Frame) -> Iterator[Level]:
         for level in sorted({Level.SHARED, *self.levels}):
@@ -203,18 +227,10 @@ class _Emitter:
                 yield level
         self.arrays.lasting = False
 
-    def _lane_by_lane(
-        self, frame: Frame, numbered: Sequence[tuple[int, Node]], level: Level
-    ) -> Iterator[tuple[Buffer, Buffer]]:
-        """For each fit in turn, the arrays of this level, each with its place in the output of that number."""
-        code, own = self.code, [(number, node) for number, node in numbered if node.level == level]
-        places = transfer.in_memory(frame.places[level])
-        for lane in code.range(0, self.memory.lanes(level) if own else 0):
-            place = code.load(code.at(places, lane, INDEX.itemsize))
-            for number, node in own:
-                pointer = code.as_pointer(frame.output(number, self._size(node), place))
-                outside = Buffer(code, pointer, node.shape, row_major(node.shape), node.dtype, 1)
-                yield self.arrays.buffers[node].of_lane(lane), outside
+
+def _bytes(array: Node | Buffer) -> int:
+    """Of one fit."""
+    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def _trace(function: Callable[..., Any], *arguments: Any) -> Any:

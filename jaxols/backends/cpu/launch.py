@@ -49,17 +49,6 @@ class Launch:
     def chosen(self, wanted: np.ndarray | None) -> np.ndarray | None:
         return None if wanted is None else np.flatnonzero(wanted.transpose(self.call.order))
 
-    def along_rows(self, outputs: list[int], rows: int = 0) -> None:
-        """Do fits that are stretches of a series. A last one that overlaps goes first, so that no threads race."""
-        count, stretch = self._batch.shape[-1], self._batch.stretch
-        if not (overlap := count * stretch - self._batch.rows):
-            return self.execute(outputs, None, rows=rows)
-        row_bytes = [math.prod(a.shape[len(self._batch.shape) :]) * a.dtype.itemsize for a in self.call.results.arrays]
-        is_last = np.broadcast_to(np.arange(count) == count - 1, self._batch.shape)
-        moved_back = [start - overlap * size for start, size in zip(outputs, row_bytes, strict=True)]
-        self.execute(moved_back, self.chosen(is_last), rows=rows)
-        return self.execute(outputs, self.chosen(~is_last), rows=rows)
-
     def execute(self, outputs: list[int], chosen: np.ndarray | None, phase: Phase = Phase.WHOLE, rows: Any = 0) -> None:
         """Do the chosen fits, or all. rows is about how many a Source gives them: one number, or one for each."""
         call, chosen = self.call, None if chosen is None else np.ascontiguousarray(chosen, np.int64)

@@ -31,7 +31,7 @@ def run(
     whole = Launch(reading, plan, Piece(np.zeros((1,) * length.ndim, np.int32), length, source), given, batch)
     results, addresses = whole.call.results.allocate(reuse)
     if batch.stretch:
-        whole.along_rows(addresses, int(length.mean()))
+        whole.execute(addresses, None, rows=int(length.mean()))
         return results
 
     lengths = np.broadcast_to(length, batch.shape).ravel()  # with no sharing, that is the kernel's order too

@@ -1,12 +1,12 @@
 """Moves numbers between each lane's own array and a kernel's vectors: for any strides, and not a byte beside them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxols.backends.cpu.buffers import CACHE_LINE, Buffer
+from jaxols.backends.cpu.buffers import CACHE_LINE, Buffer, row_major
 from jaxols.backends.cpu.code import INDEX, Code, Index, Value, Variable
 
 _PARAMETERS = ("rows", "columns", "row_stride", "column_stride", "target_stride")
@@ -90,6 +90,38 @@ def _storer(caller: Code, name: str, dtype: np.dtype, lanes: int) -> str:
         vectors = [code.load(code.at(corner, i, lanes * dtype.itemsize), dtype, lanes) for i in range(lanes)]
         for target, vector in zip(targets, _transposed(code, vectors), strict=True):
             code.store(vector, code.at(target, first, dtype.itemsize))
+    return code.text()
+
+
+def lane_by_lane(buffers: Sequence[tuple[Buffer, Value]]) -> Iterator[tuple[Buffer, Buffer]]:
+    """For each lane in turn, its part of each buffer, and the contiguous array at its address."""
+    if not buffers:
+        return
+    code, lists = buffers[0][0].code, [in_memory(addresses) for _, addresses in buffers]
+    for lane in code.range(0, buffers[0][0].lanes):
+        for (buffer, _), addresses in zip(buffers, lists, strict=True):
+            pointer = code.as_pointer(code.load(code.at(addresses, lane, INDEX.itemsize)))
+            yield buffer.of_lane(lane), Buffer(code, pointer, buffer.shape, row_major(buffer.shape), buffer.dtype, 1)
+
+
+def copy_bytes(sources: Value, targets: Value, counts: Value) -> None:
+    """So many for each lane."""
+    code, name = sources.code, f"@copy.{counts.lanes}"
+    if name not in code.others:
+        code.others[name] = _copier(code, name, counts.lanes)
+    with code.when(code.in_any_lane(code.less(0, counts))):
+        code.write(f"call void {name}({', '.join(f'ptr {in_memory(a)}' for a in (sources, targets, counts))})")
+
+
+def _copier(caller: Code, name: str, lanes: int) -> str:
+    code = Code(f"void {name}(ptr %sources, ptr %targets, ptr %counts) noinline #0", caller.others)
+    code.others["memcpy"] = "declare ptr @memcpy(ptr, ptr, i64)"
+    for lane in code.range(0, lanes):
+        source, target, count = (
+            code.load(code.at(a, lane, INDEX.itemsize)) for a in ("%sources", "%targets", "%counts")
+        )
+        with code.when(code.less(0, count)):
+            code.named(f"call ptr @memcpy(ptr {code.as_pointer(target)}, ptr {code.as_pointer(source)}, {count})")
     return code.text()
 
 
