@@ -84,7 +84,7 @@ def minimiser(fit: Fit) -> Array:
         if fit.intercept:
             level = coef[..., 0] + solution.y_origin - (coef[..., 1:] * solution.x_origin).sum(-1)
             coef = xp.concatenate([level[..., None], coef[..., 1:]], -1)
-        return xp.where(xp.isnan(solution.coef) & has_estimates(solution.status)[..., None], coef, solution.coef)
+        return xp.where(xp.isnan(solution.coef) & has_estimates(fit.status)[..., None], coef, solution.coef)
 
 
 def _loss(backend: Backend, plan: Plan, operands: tuple[Rows, Candidate], ndim: int) -> Array:

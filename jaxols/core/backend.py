@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     most: int | None = None  # rows that a Source gives a fit; None if no two along the last axis share a row
     stretch: int = 0  # if each fit gives results for so many rows of a series
     rows: int = 0  # of that series
-    solves: int = 1  # about how many solves the work after the rows is worth, for each result
+    solves: float = 1  # about how many solves the work after the rows is worth, for each result
 
     @classmethod
     def of(cls, operands: Any, ndim: int, columns: int, **others: Any) -> Batch:

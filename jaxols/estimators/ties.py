@@ -43,7 +43,7 @@ def shared(solution: Solution, X: Any, ties: Ties) -> Solution:
 
     def values(fits: Solution) -> Any:
         fits = prediction.for_values(fits, fits.plan().intercept)
-        found = rowwise.of_rows(prediction.predict, (fits,), (X[..., None, :],), fits.status.ndim, fits.coef.dtype)
+        found = rowwise.of_rows(prediction.predict, (fits,), (X[..., None, :],), fits.cond.ndim, fits.coef.dtype)
         return found[..., 0].astype(fits.coef.dtype)
 
     forecast = xp.where(ties.before < 0, np.nan, values(taken(solution, ties.before.clip(0))))

@@ -15,6 +15,8 @@ from jaxols.core.pair import minus, power_of_two, rounded
 from jaxols.inference import classical
 from jaxols.solve.solution import Solution, full_root, is_solved
 
+_FOR_VALUES, _FOR_SPAN = ("coef", "cond", "shifted_coef", "x_origin", "y_origin"), ("root", "kept", "nobs", "exponent")
+
 
 @jax.jit
 def predict(operands: tuple[Solution, Array]) -> Array:
@@ -36,17 +38,20 @@ def at_one_row(solution: Solution, x: Float[Array, " p"], drops_only_zeros: bool
 
 
 def for_values(solution: Solution, intercept: bool) -> Solution:
-    """What predicts, without the root where it is known that no columns are collinear.
+    """Only what predicts, and so without the root where it is known that no columns are collinear.
 
     A slim solution has no root to tell what collinear columns determine, and predicts NaN for them.
     """
+    needed = {name: getattr(solution, name) for name in _FOR_VALUES}
     if solution.shifted_coef is None:
         coef, (*batch, k) = solution.coef, solution.coef.shape
         x_origin, y_origin = (np.broadcast_to(coef.dtype.type(0), (*batch, *own)) for own in ([k - intercept], []))
-        return solution._replace(shifted_coef=coef, x_origin=x_origin, y_origin=y_origin)  # type: ignore[arg-type]
+        needed |= {"shifted_coef": coef, "x_origin": x_origin, "y_origin": y_origin}
     is_on_host = isinstance(solution.rank, np.ndarray | np.generic)
     is_full_rank = is_on_host and ((solution.rank == solution.coef.shape[-1]) | ~is_solved(solution)).all()
-    return solution._replace(root=None) if is_full_rank else solution  # type: ignore[arg-type]
+    if solution.root is not None and not is_full_rank:
+        needed |= {name: getattr(solution, name) for name in _FOR_SPAN}
+    return Solution(**dict.fromkeys(Solution._fields) | needed)  # type: ignore[arg-type]
 
 
 @jax.jit

@@ -22,7 +22,8 @@ from jaxols.solve.stages import sharing_axes
 
 Function = Callable[[tuple], Any]
 
-_STRETCH = 32
+_STRETCH, _SHORT_STRETCH = 32, 4
+_SOLVES = 0.1  # that a row's work is worth
 
 
 def of_fits(function: Function, operands: tuple, ndim: int, dtype: np.dtype) -> Any:
@@ -57,10 +58,10 @@ def _of_fits(function: Function, *operands: Any) -> Any:
 def on_stretches(backend: Backend, function: Function, operands: tuple, ndim: int) -> Any:
     """The job of `of_rows`."""
     (fits, rows), (n, p) = operands, operands[1][0].shape[ndim:]
-    length = _STRETCH if n >= _STRETCH // 2 else 1
-    fits = jax.tree.map(lambda a: backend.xp.expand_dims(a, ndim), fits)
+    length = _STRETCH if n >= _STRETCH // 2 else _SHORT_STRETCH if n > 1 else 1
+    fits = jax.tree.map(lambda a: a[(slice(None),) * ndim + (None,)], fits)
     given = fits, tabled(rows, ndim), stretches(backend.xp, n, length, ndim)
-    batch = Batch.of(given, ndim + 1, p, stretch=length, rows=n)
+    batch = Batch.of(given, ndim + 1, p, stretch=length, rows=n, solves=_SOLVES)
     batch = batch._replace(sharing=sharing_axes(batch.shape[:-1], rows[0].shape[:ndim], p))
     return backend.run(_on_a_stretch(length), function, None, given, batch)
 
