@@ -434,3 +434,16 @@ def test_options_take_integer_labels(panel):
     found = ols("y ~ lag(x)", numbered, by=0, entity=1, time=2, weights=3, cov=Cluster(1))
     expected = ols("y ~ lag(x)", panel, by="sector", entity="firm", time="year", weights="w", cov=Cluster("firm"))
     assert_array_equal(found.fit.stderr, expected.fit.stderr)
+
+
+@pytest.mark.parametrize("frequency", ["ME", "MS", "QE", "YS"])
+@pytest.mark.parametrize(("epoch", "tick"), [("1899-12-30", "1D"), ("1970-01-01", "1s"), ("1970-01-01", "1ms")])
+def test_months_that_are_written_as_counts_of_days_or_seconds(rng, frequency, epoch, tick):
+    steps = np.delete(np.arange(90), np.r_[7, 20:55])
+    ticks = (pd.date_range("1991", periods=90, freq=frequency)[steps] - pd.Timestamp(epoch)) // pd.Timedelta(tick)
+    frame = pd.DataFrame({"t": ticks, "x": rng.normal(size=len(steps)), "y": rng.normal(size=len(steps))})
+    lagged = frame.x.set_axis(steps).reindex(steps - 2).to_numpy()
+    expected = smf.ols("y ~ lagged", frame.assign(lagged=lagged)).fit().params
+    assert_allclose(ols("y ~ lag(x, 2)", frame, time="t").fit.coef, expected)
+    nobs = [((steps > step - 40) & (steps <= step)).sum() for step in steps]
+    assert_array_equal(ols("y ~ x", frame, time="t", window="40i").fit.nobs, nobs)

@@ -112,6 +112,7 @@ def test_no_later_row_changes_a_digit_and_a_shared_design_gives_the_same(rng):
     one, other = fit_rolling(x, y[0], 5), fit_rolling(x, y[1], 5)
     assert_array_equal(one.coef[:150], other.coef[:150])
     assert_array_equal(one.forecast[:151], other.forecast[:151])
+    assert_array_equal(fit_rolling(x[:271], y[0, :271], 60).stderr, fit_rolling(x, y[0], 60).stderr[:271])
     on_device = fit_rolling(jnp.float32(x), y, 5).coef
     assert isinstance(on_device, jax.Array)
     assert_allclose(on_device, fit.coef, atol=1e-4)

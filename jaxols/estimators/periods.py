@@ -10,6 +10,8 @@ from jaxtyping import Bool, Float, Int
 
 DAYS_IN_A_MONTH = 365.25 / 12
 _MONTH_SLACK, _WEEK_SLACK = 8.6, 2.5  # days; the first allows for a week, and for the months' own lengths
+_CALENDAR_SLACK = 3.5  # days by which whole months may differ from as many mean ones
+_TICKS_IN_A_DAY = 1, 86_400, 86_400_000  # of dates as spreadsheets, Unix and JavaScript count them
 _ROUNDING = 1e-6  # periods
 
 
@@ -83,6 +85,10 @@ def find(times: np.ndarray, entity: np.ndarray, is_shared: bool, counted: np.nda
         return found
 
     unit, position, dates = _decoded(times, scopes)
+    for day in _TICKS_IN_A_DAY:
+        if (apart := differences(position) * (unit == Unit.NUMBER)).max(initial=0) >= 28 * day:
+            fits, months = _as_months((position - position[heads][scopes.ids]) / day, apart / day, scopes)
+            unit, position = np.where(fits, Unit.MONTH, unit), np.where(fits, months, position)
     length, slack = np.zeros(len(times), np.int64), np.full(len(times), _ROUNDING)
     distance = differences(position).astype(float)
     if unit.any():
@@ -143,6 +149,16 @@ def _months(days: np.ndarray, apart: np.ndarray, scopes: _Scopes) -> np.ndarray:
     own, early, late = ((dates + np.timedelta64(shift, "D")).astype("M8[M]").view(np.int64) for shift in (0, -8, 8))
     straddles = ~scopes.all((apart == 0) | (apart == np.diff(own, prepend=0)))
     return np.where(straddles & scopes.all(early != late), early, own)
+
+
+def _as_months(days: np.ndarray, apart: np.ndarray, scopes: _Scopes) -> tuple[np.ndarray, np.ndarray]:
+    """Whether numbers keep to the months of a calendar, whose lengths vary; and how many months they are."""
+    months, steps = np.rint(days / DAYS_IN_A_MONTH), _whole(apart, DAYS_IN_A_MONTH, _CALENDAR_SLACK)
+    keeps_to_them = (abs(days - months * DAYS_IN_A_MONTH) <= _CALENDAR_SLACK) & ((steps > 0) == (apart > 0))
+    lengths = np.where(steps > 0, apart / np.maximum(steps, 1), np.nan)
+    varies = np.fmin.reduceat(lengths, scopes.heads) < np.fmax.reduceat(lengths, scopes.heads)
+    is_yearly_or_finer = scopes.total((steps > 0) & (steps <= 12)) > 0
+    return scopes.all(keeps_to_them) & varies[scopes.ids] & is_yearly_or_finer, months.astype(np.int64)
 
 
 def _decoded(times: np.ndarray, scopes: _Scopes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
