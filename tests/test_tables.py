@@ -3,6 +3,7 @@ import decimal
 import json
 import subprocess
 import sys
+import types
 
 import formulaic
 import numpy as np
@@ -317,3 +318,9 @@ def test_results_do_not_follow_the_arrays_behind_a_table(rng, monkeypatch):
     assert_allclose(small.augment().resid, expected)
     with pytest.raises(ValueError, match="changed since the fit"):
         large.augment()
+
+
+@pytest.mark.parametrize("module", ["dask.dataframe", "xarray"])
+def test_a_library_that_another_thread_is_still_importing(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
+    assert_allclose(ols("y ~ x", pd.DataFrame({"x": [0, 1, 2], "y": [1, 3, 5]})).fit.coef, [1, 2])

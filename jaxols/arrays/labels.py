@@ -5,9 +5,13 @@ import sys
 from typing import Any
 
 
+def is_from(module: str, value: Any, *classes: str) -> bool:
+    """isinstance without an import. Another thread may be in the middle of one, so a class may still be missing."""
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in classes))
+
+
 def is_pandas(value: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series | pandas.Index)
+    return is_from("pandas", value, "DataFrame", "Series", "Index")
 
 
 def check_labels(**values: Any) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxols.arrays.labels import is_from
 from jaxols.inference.covariance import Covariance
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ def ols(
     from jaxols.frames.options import Options
 
     options = Options.of(by, weights, cov, window, time, halflife, min_obs, ridge, full, entity)
-    xarray, dask = sys.modules.get("xarray"), sys.modules.get("dask.dataframe")
-    if xarray and isinstance(data, xarray.Dataset | xarray.DataArray):
+    if is_from("xarray", data, "Dataset", "DataArray"):
         from jaxols.frames.grid import GridResults
 
         return GridResults.of(formula, data, dim, options, context)
@@ -70,7 +69,7 @@ def ols(
         raise ValueError(
             "dim is for an xarray Dataset. For a table, name the groups with by= and the order with time=."
         )
-    if dask and isinstance(data, dask.DataFrame):
+    if is_from("dask.dataframe", data, "DataFrame"):
         from jaxols.frames.distributed import DaskResults
 
         return DaskResults.of_frame(formula, data, options, context)

@@ -6,7 +6,6 @@ import contextlib
 import difflib
 import functools
 import re
-import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxols.arrays import inputs
+from jaxols.arrays.labels import is_from
 from jaxols.estimators import durations
 from jaxols.frames import keys, storage
 from jaxols.frames.keys import Groups
@@ -36,7 +36,7 @@ def require(names: Iterable[str], available: Iterable[Any], what: str = "column"
 
 def wrapped(data: Any) -> Any:
     """A narwhals frame, eager or lazy. A Dask table is computed."""
-    if (dask := sys.modules.get("dask.dataframe")) and isinstance(data, dask.DataFrame):
+    if is_from("dask.dataframe", data, "DataFrame"):
         data = data.compute()
     frame = nw.from_native(data, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
