@@ -47,10 +47,8 @@ def in_memory(call, n):
     return run("-c", IN_MEMORY + call, n)
 
 
-def main(cache):
-    os.environ.update(
-        JAX_PLATFORMS="cpu", JAX_COMPILATION_CACHE_DIR=cache, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
-    )
+def main():
+    os.environ["JAX_PLATFORMS"] = "cpu"
     header(f"{ROWS} rows, and ten times as many", "case", "seconds", "peak MB", "seconds at 10×", "peak MB at 10×")
     for case, (measure, what) in {
         "`jaxols fit --by`, a CSV file": (streamed, ".csv"),
@@ -62,10 +60,9 @@ def main(cache):
         "`fit_rolling`, window 5000": (in_memory, "jaxols.fit_rolling(x, y, 5000)"),
     }.items():
         if any(word in case for word in sys.argv[1:] or [""]):
-            measure(what, ROWS)  # fills the cache of compiled code
+            measure(what, ROWS)  # a warm-up
             row(case, *measure(what, ROWS), *measure(what, 10 * ROWS))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(folder)
+    main()
