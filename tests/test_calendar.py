@@ -447,3 +447,12 @@ def test_months_that_are_written_as_counts_of_days_or_seconds(rng, frequency, ep
     assert_allclose(ols("y ~ lag(x, 2)", frame, time="t").fit.coef, expected)
     nobs = [((steps > step - 40) & (steps <= step)).sum() for step in steps]
     assert_array_equal(ols("y ~ x", frame, time="t", window="40i").fit.nobs, nobs)
+
+
+def test_new_rows_at_the_starts_of_months_cannot_follow_a_fit_at_their_ends():
+    frame = pd.DataFrame({"t": pd.date_range("2020-01-31", periods=24, freq="ME"), "x": np.arange(24.0) ** 2})
+    results = ols("y ~ lag(x)", frame.assign(y=frame.x.shift()), time="t")
+    with pytest.raises(ValueError, match="Of 2021-12-31 and 2022-01-01, one is in the fit"):
+        results.predict(pd.DataFrame({"t": pd.date_range("2022-01-01", periods=3, freq="MS"), "x": 1.0}))
+    last_working_days = pd.DataFrame({"t": pd.to_datetime(["2021-10-29", "2022-01-31"]), "x": 1.0})
+    assert_allclose(results.predict(last_working_days).fitted, [20**2, 23**2])

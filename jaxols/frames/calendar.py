@@ -61,7 +61,22 @@ class Calendar(NamedTuple):
         is_old = order >= n
         is_replaced = is_old & ~periods.is_new(times[order]) & ~periods.is_new(entity[order])
         counted = is_old | np.roll(is_replaced, -1)
-        return cls.of_times(times, zone, entity, order[~is_replaced], is_shared, counted[~is_replaced])
+        both = cls.of_times(times, zone, entity, order[~is_replaced], is_shared, counted[~is_replaced])
+        both._refuse_other_labels_of_months(n)
+        return both
+
+    def _refuse_other_labels_of_months(self, n: int) -> None:
+        """After a fit on months' ends, a new row on 1 January may stand for December or for January."""
+        assert self.periods is not None
+        dates, is_monthly = self.periods.dates, self.periods.unit == periods.Unit.MONTH
+        is_beside_an_old = periods.is_new(self.order < n) & (self.steps <= self.periods.slack)
+        is_unclear = is_monthly & is_beside_an_old & periods.is_new(dates.astype("M8[M]")) & ~np.isnat(dates)
+        if is_unclear.any():
+            first, second = dates[is_unclear.argmax() - 1 :][:2].astype("M8[D]")
+            raise ValueError(
+                f"Of {first} and {second}, one is in the fit and one is new, and they may stand for one month or for "
+                "two. Date the new rows as the fitted ones are, by the months' ends or by their starts."
+            )
 
     def for_each(self, rows: Int[np.ndarray, "cells n"]) -> Calendar:
         """From that of one series: of several with its times, which lie in these rows."""
