@@ -83,7 +83,7 @@ class Grouping(Selection):
     ids: Int[Any, " n"]  # each row's group
 
     def of(self, rows: Rows, ridge: Any) -> Groups:
-        return Groups(rows, self.layout, ridge)
+        return Groups(rows, self.layout, None if ridge is None else ridge.reshape(-1))
 
     def solve(self, groups: Groups, plan: Plan, kind: Kind | None) -> Solution:
         return jobs.solve_groups(groups, plan)

@@ -85,12 +85,15 @@ def find(times: np.ndarray, entity: np.ndarray, is_shared: bool, counted: np.nda
         return found
 
     unit, position, dates = _decoded(times, scopes)
-    for day in _TICKS_IN_A_DAY:
-        if (apart := differences(position) * (unit == Unit.NUMBER)).max(initial=0) >= 28 * day:
-            fits, months = _as_months((position - position[heads][scopes.ids]) / day, apart / day, scopes)
-            unit, position = np.where(fits, Unit.MONTH, unit), np.where(fits, months, position)
+    apart = differences(position)
+    widest = apart.max(initial=0, where=unit == Unit.NUMBER)
+    for day in (day for day in _TICKS_IN_A_DAY if widest >= 28 * day):
+        since = position - position[heads][scopes.ids]
+        fits, months = _as_months(since / day, apart * (unit == Unit.NUMBER) / day, scopes)
+        unit, position = np.where(fits, Unit.MONTH, unit), np.where(fits, months, position)
+        apart = differences(position)
     length, slack = np.zeros(len(times), np.int64), np.full(len(times), _ROUNDING)
-    distance = differences(position).astype(float)
+    distance = apart.astype(float)
     if unit.any():
         apart = differences(position, counted)
         commonest, count = scopes.commonest(apart)

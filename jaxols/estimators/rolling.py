@@ -16,10 +16,10 @@ from jaxols.estimators.estimate import Selection, estimate
 from jaxols.estimators.extent import Extent, Placement
 from jaxols.inference import covariance
 from jaxols.inference.covariance import HAC, Covariance, Kind
-from jaxols.jobs import robust
+from jaxols.jobs import robust, windows
 from jaxols.jobs.windows import Shape, Windows
 from jaxols.result import Fit
-from jaxols.solve.solution import Solution, shapes, slim
+from jaxols.solve.solution import Solution, shapes
 
 _MAX_WINDOWS = 2**30 - 1  # that XLA counts in one program
 
@@ -77,7 +77,9 @@ def fit_rolling(
         if isinstance(cov, HAC) and placement.ties and not inputs.is_traced(times):
             raise ValueError("HAC needs one row for each time, but times repeat. For a panel, use ols with entity=.")
         windowing = Windowing(placement, extent.min_obs, inputs.check_flag("full", full))
-        solution = _no_windows(rows, plan, full) if 0 in (*batch, n) else estimate(rows, windowing, plan, kind, ridge)
+        if 0 in (*batch, n):
+            return Fit.of(_no_windows(rows, windowing.shape(plan)), intercept, kind, X=X)
+        solution = estimate(rows, windowing, plan, kind, ridge)
     return Fit.of(solution, intercept, kind, X=X)
 
 
@@ -86,6 +88,9 @@ class Windowing(Selection):
     placement: Placement
     min_obs: int
     full: bool  # whether to report each window's whole solution
+
+    def shape(self, plan: Plan) -> Shape:
+        return Shape(plan, self.placement.most, self.placement.usual, self.full)
 
     def of(self, rows: Rows, ridge: Any) -> Windows:
         return self.placement.windows(rows, self.min_obs, ridge)
@@ -97,7 +102,7 @@ class Windowing(Selection):
         if total > _MAX_WINDOWS and not inputs.on_host(*own.rows):
             raise ValueError(f"There are {total:,} windows, and the limit for JAX arrays is {_MAX_WINDOWS:,}.")
         full = self.full or kind is not None or placement.ties is not None
-        return jobs.solve_windows(own, Shape(plan, placement.most, placement.usual, full))
+        return jobs.solve_windows(own, self.shape(plan)._replace(full=full))
 
     def with_covariance(self, solution: Solution, own: Windows, plan: Plan, kind: Kind) -> Solution:
         job = Job(robust.of_windows, robust.Options(plan, self.placement.most))
@@ -107,15 +112,15 @@ class Windowing(Selection):
         if self.placement.ties is not None:
             X = own.rows.X if own.order is None else own.rows.X[own.order]
             solution = ties.shared(solution, X, self.placement.ties)
-        return solution if self.full else slim(solution, plan)
+        return windows.reported(solution, self.shape(plan))
 
 
-def _no_windows(rows: Rows, plan: Plan, full: bool) -> Solution:
-    _, n, p = rows.shape
+def _no_windows(rows: Rows, shape: Shape) -> Solution:
+    plan, (_, n, p) = shape.plan, rows.shape
     model = shapes((*rows.batch_shape, n), p, plan.intercept, plan.dtype, rows.weights is not None)
     model = model._replace(fitted=model.r2, forecast=model.r2)
     xp = np if inputs.on_host(*rows) else jax.numpy
-    return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), model if full else slim(model, plan))
+    return jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), windows.reported(model, shape))
 
 
 def _checked_times(times: Any, batch: tuple[int, ...], n: int) -> Any:

@@ -184,7 +184,7 @@ class GridResults(Results):
 
     def _periods_used(self) -> PeriodsUsed | None:
         formula, options, axis = self._design.formula, self._options, self._grid.axis
-        counts_periods = formula.shifted or options.has_calendar_spans or options.has_serial_errors
+        counts_periods = formula.shifted or options.counts_periods
         if not (counts_periods and axis.has_labels and len(axis.labels)) or axis.times() is None:
             return None
         calendar, lost = axis.calendar(), 0

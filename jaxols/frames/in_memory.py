@@ -181,7 +181,7 @@ class TableResults(Results):
 
     def _periods_used(self) -> PeriodsUsed | None:
         options, formula, rows = self._options, self._design.formula, self._rows
-        if not options.time or not (formula.shifted or options.has_calendar_spans or options.has_serial_errors):
+        if not options.time or not (formula.shifted or options.counts_periods):
             return None
         lost = 0
         if formula.shifted:
@@ -200,7 +200,7 @@ class TableResults(Results):
         return Grouping(layout, ids) if serial is None else SerialGrouping(layout, ids, serial)
 
     def _solve(self, rows: Rows, selection: Selection, kind: Kind | None) -> Solution:
-        return host.whole(estimate(rows, selection, self._plan, kind, inputs.as_penalties(self._options.ridge, (1,))))
+        return host.whole(estimate(rows, selection, self._plan, kind, inputs.as_penalties(self._options.ridge)))
 
     def _to_verify(self, rows: Rows) -> Any:
         return Groups(rows, self._rows.layout)

@@ -57,6 +57,10 @@ class Options(NamedTuple):
         return isinstance(self.cov, HAC | DriscollKraay)
 
     @property
+    def counts_periods(self) -> bool:
+        return self.has_calendar_spans or self.has_serial_errors
+
+    @property
     def has_calendar_spans(self) -> bool:
         """Whether the window or the half-life counts periods or months."""
         return any(durations.in_periods(span) or durations.in_months(span) for span in (self.window, self.halflife))

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxols.arrays import inputs
-from jaxols.backends import host
 from jaxols.core.rows import Rows
 from jaxols.estimators import ties
-from jaxols.estimators.estimate import Selection, estimate
+from jaxols.estimators.estimate import Selection
 from jaxols.estimators.extent import Placement
 from jaxols.estimators.periods import Periods
 from jaxols.estimators.rolling import Windowing
@@ -45,7 +43,7 @@ class WindowResults(TableResults):
         return Windowing(*windows) if serial is None else SerialWindowing(*windows, serial)
 
     def _solve(self, rows: Rows, selection: Selection, kind: Kind | None) -> Solution:
-        solution = host.whole(estimate(rows, selection, self._plan, kind, inputs.as_penalties(self._options.ridge)))
+        solution = super()._solve(rows, selection, kind)
         solution.forecast[self._rows.layout.start] = np.nan  # type: ignore[index]  # the window before is another group's
         return solution
 
