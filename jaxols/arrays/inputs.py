@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -280,12 +281,12 @@ def filled(a: Any) -> Any:
     return a.astype(working_type(a)).filled(np.nan) if np.ma.isMaskedArray(a) else np.asarray(a)
 
 
-def to_device(tree: Any) -> Any:
+def to_device(tree: Any, put: Callable[[np.ndarray], Any] = jnp.asarray) -> Any:
     """The tree with its host arrays as JAX arrays."""
-    return jax.tree.map(_to_device, paired(tree))
+    return jax.tree.map(lambda array: _to_device(array, put), paired(tree))
 
 
-def _to_device(array: Any) -> Any:
+def _to_device(array: Any, put: Callable[[np.ndarray], Any]) -> Any:
     if not on_host(array):
         return array
     array = np.asarray(filled(array))
@@ -295,7 +296,7 @@ def _to_device(array: Any) -> Any:
             "An input holds integers beyond 32 bits, which JAX would cut short inside a transformation. "
             "Subtract an offset first, or switch on jax_enable_x64."
         )
-    return jnp.asarray(array)
+    return put(array)
 
 
 def pickled(tree: Any) -> tuple:

@@ -55,7 +55,7 @@ def run(reading: Pass, plan: Any, rows: Any, given: Any, batch: Batch, wanted: n
     bounds = 64 * 8 ** np.searchsorted(8 ** np.arange(2, 11), lengths) * has_lengths
 
     def run_chunk(chosen: np.ndarray) -> Any:
-        own = inputs.to_device(take(np, operands, batch.shape, chosen))
+        own = _put(take(np, operands, batch.shape, chosen))
         return _run(reading, plan, *own, 1, Target(selection.platform()), int(bounds[chosen[0]]))
 
     classes = [(fits[bounds[fits] == most], batch._replace(most=int(most))) for most in np.unique(bounds[fits])]
@@ -64,6 +64,7 @@ def run(reading: Pass, plan: Any, rows: Any, given: Any, batch: Batch, wanted: n
 
 
 _run = jax.jit(xla.run, static_argnums=(0, 1, 4, 5, 6))
+_put = functools.partial(inputs.to_device, put=jax.device_put)  # jnp.asarray would compile a program for each shape
 
 
 def _gathered(
@@ -115,7 +116,7 @@ def _on_device(node: Any) -> Any:
     whole, n = np.asarray(node.whole.value), node.shape[0]
     padding = 0 if whole.size > 2**24 else max(1 << (n - 1).bit_length(), 4096 * (not node.series)) - n
     padded = np.pad(whole, [(0, padding * (axis == len(node.series))) for axis in range(whole.ndim)], "edge")
-    return Table(Shared(inputs.to_device(padded)), node.series)
+    return Table(Shared(_put(padded)), node.series)
 
 
 def _solve_tall(problem: Problem, plan: Plan, target: Target) -> Solution:
