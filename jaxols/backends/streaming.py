@@ -59,7 +59,7 @@ def run(reading: Pass, plan: Any, rows: Any, given: Any, batch: Batch, wanted: n
         return _run(reading, plan, *own, 1, Target(selection.platform()), int(bounds[chosen[0]]))
 
     classes = [(fits[bounds[fits] == most], batch._replace(most=int(most))) for most in np.unique(bounds[fits])]
-    sized = [(members, _chunk_size(max(len(members), 16), own.elements(rows))) for members, own in classes]
+    sized = [(members, _chunk_size(max(len(members), 64), own.elements(rows))) for members, own in classes]
     return _gathered(run_chunk, batch.shape, sized, np.dtype(np.float32))
 
 
